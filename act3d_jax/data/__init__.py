@@ -1,0 +1,1 @@
+"""Readers of question and trajectory files, the TFDS builder and Grain pipelines."""

@@ -1,0 +1,1 @@
+"""The rules of an episode, its prompts, and its form as tokens."""

@@ -1,0 +1,1 @@
+"""The jitted episode loop, its bridge to the host, and evaluation."""

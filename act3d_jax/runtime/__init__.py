@@ -1,0 +1,1 @@
+"""The config, the device mesh and the run's folder."""

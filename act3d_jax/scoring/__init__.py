@@ -1,0 +1,1 @@
+"""Answer matching, judges and the reward."""

@@ -1,0 +1,1 @@
+"""Generated questions and the teacher that answers them."""

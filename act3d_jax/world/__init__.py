@@ -1,0 +1,1 @@
+"""Cameras, scenes, rendering and the worker pool. Nothing here imports JAX."""
