@@ -1,0 +1,110 @@
+"""Question and trajectory files, in the release's layout or ours. `docs/data.md` has the formats."""
+
+import json
+import reprlib
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from act3d_jax.data.files import Row, read_rows
+from act3d_jax.data.meshes import absolute, locate_mesh, require_meshes
+from act3d_jax.data.mmscan import MMScan
+from act3d_jax.data.released import from_rl_row, from_sft_row, is_rl_row, is_sft_row
+from act3d_jax.data.rows import QuestionRow, TrajectoryRow, to_row
+from act3d_jax.episode.records import Question, Trajectory
+from act3d_jax.errors import Act3dError
+
+__all__ = ["read_questions", "read_trajectories", "require_meshes", "write_jsonl"]
+
+
+def read_questions(path: Path, root: Path | None = None) -> list[Question]:
+    file = _DataFile(path, root)
+    # The release mixes several sources, and may number each from zero.
+    indices = [str(row["index"]) for row in file.rows.values() if is_rl_row(row)]
+    source_in_qid = len(set(indices)) < len(indices)
+
+    def convert(row: Row) -> Question:
+        if is_rl_row(row):
+            row = from_rl_row(row, file.mmscan, source_in_qid=source_in_qid)
+            return QuestionRow.model_validate(row).to_question(file.locate_released)
+        return QuestionRow.model_validate(row).to_question(file.locate)
+
+    questions = file.convert_rows(convert)
+    first_places: dict[str, str] = {}
+    for place, question in zip(file.rows, questions, strict=True):
+        if (first := first_places.setdefault(question.qid, place)) != place:
+            raise Act3dError(f"{file.path}, {place}: qid {question.qid!r} is already used by {first}.")
+    return questions
+
+
+def read_trajectories(path: Path, root: Path | None = None) -> list[Trajectory]:
+    """Several trajectories may share a qid."""
+    file = _DataFile(path, root)
+
+    def convert(row: Row) -> Trajectory:
+        if is_sft_row(row):
+            row = from_sft_row(row, file.mmscan)
+            return TrajectoryRow.model_validate(row).to_trajectory(file.locate_released)
+        return TrajectoryRow.model_validate(row).to_trajectory(file.locate)
+
+    return file.convert_rows(convert)
+
+
+def write_jsonl(path: Path, records: Iterable[Question | Trajectory]) -> None:
+    """Meshes under the file's folder get relative paths, so that the folder can move."""
+    path = absolute(path)
+
+    @cache
+    def shorten(mesh_path: str) -> str:
+        mesh = Path(mesh_path)
+        return mesh.relative_to(path.parent).as_posix() if mesh.is_relative_to(path.parent) else mesh_path
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # An interrupted write must not leave a shorter file that still reads.
+    unfinished = path.with_name(f"{path.name}.partial")
+    with unfinished.open("w", encoding="utf-8") as file:
+        for row in map(to_row, records):
+            row["mesh_path"] = shorten(row["mesh_path"])
+            file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
+    unfinished.replace(path)
+
+
+class _DataFile:
+    """A file's rows, and the places where what they refer to is looked up."""
+
+    def __init__(self, path: Path, root: Path | None) -> None:
+        self.path = absolute(path)
+        self.rows = read_rows(self.path)
+        folder = self.path.parent
+        root = folder if root is None else absolute(root)
+        self.mmscan = MMScan(root)
+        self.locate = cache(partial(locate_mesh, folders=(root, folder), default=folder))
+        # The release's paths are relative to the root, so that is where a missing mesh is reported.
+        self.locate_released = cache(partial(locate_mesh, folders=(root, folder), default=root))
+
+    def convert_rows[Record](self, convert: Callable[[Row], Record]) -> list[Record]:
+        records = []
+        for place, row in self.rows.items():
+            try:
+                records.append(convert(row))
+            except ValidationError as error:
+                raise Act3dError(f"{self.path}, {place}: {_describe(error)}.") from None
+            except Act3dError as error:
+                raise Act3dError(f"{self.path}, {place}: {error}") from None
+        return records
+
+
+def _describe(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        field = ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            problems.append(f"{field} is missing")
+        elif problem["type"] in ("string_too_short", "too_short") and not str(problem["input"]).strip("[] "):
+            problems.append(f"{field} is empty")
+        else:
+            problems.append(f"{field} is {reprlib.repr(problem['input'])}: {reason}" if field else reason)
+    return "; ".join(problems)
