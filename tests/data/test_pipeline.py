@@ -1,0 +1,27 @@
+import grain
+
+from act3d_jax.data.pipeline import batches
+from act3d_jax.episode.records import Step
+
+
+def stream(seed, steps):
+    dataset = batches(grain.MapDataset.range(30), 4, seed)
+    return [item for step in range(steps) for item in dataset[step]]
+
+
+def test_every_epoch_holds_each_record_once_in_a_new_order():
+    epochs = [items[start : start + 30] for items in (stream(0, 15), stream(1, 15)) for start in (0, 30)]
+    assert all(sorted(epoch) == list(range(30)) for epoch in epochs)
+    assert len({tuple(epoch) for epoch in epochs}) == 4
+
+
+def test_a_step_does_not_depend_on_the_steps_before_it():
+    assert batches(grain.MapDataset.range(30), 4, 5)[11] == stream(5, 12)[-4:]
+
+
+def test_a_small_dataset_fills_batches_of_records_for_ever():
+    records = [Step("a", "up"), Step("b", "down")]
+    batch = batches(grain.MapDataset.source(records), 6, 0)[10**9]
+    assert isinstance(batch, list)
+    assert [batch.count(record) for record in records] == [3, 3]
+    assert batches(grain.MapDataset.source(records[:1]), 2, 0)[3] == records[:1] * 2
