@@ -15,8 +15,10 @@ import numpy as np
 
 from act3d_jax.errors import Act3dError
 from act3d_jax.world.camera import Lens
-from act3d_jax.world.gl import GL, current_context, pyrender
+from act3d_jax.world.gl import GL, current_context, pyrender, shader_program
 from act3d_jax.world.scene import Part, Scene
+
+_BOTH_BUFFERS = GL.GL_COLOR_BUFFER_BIT | GL.GL_DEPTH_BUFFER_BIT  # ty: ignore[unsupported-operator]
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def draw(scene: Scene, lens: Lens, to_clip: np.ndarray, depth: bool) -> tuple[np
         uploads = _uploads.get(scene) or _upload(scene)
         GL.glBindFramebuffer(GL.GL_FRAMEBUFFER, _framebuffer(lens))
         GL.glViewport(0, 0, lens.width, lens.height)
-        GL.glClear(GL.GL_COLOR_BUFFER_BIT | GL.GL_DEPTH_BUFFER_BIT)
+        GL.glClear(_BOTH_BUFFERS)
         for upload in uploads:
             program, matrix_location = _program(textured=upload.texture is not None)
             program._bind()
@@ -116,15 +118,13 @@ def _upload_texture(image: np.ndarray) -> pyrender.Texture:
 
 
 @cache
-def _program(textured: bool) -> tuple[pyrender.shader_program.ShaderProgram, int]:
+def _program(textured: bool) -> tuple[shader_program.ShaderProgram, int]:
     """The shader, and the location of the one matrix that changes between frames."""
     # The locations follow the order in which a pyrender primitive lays out its attributes.
     attributes = ["TEXCOORD_0_LOC"] * textured + ["COLOR_0_LOC", "INST_M_LOC"]
     defines = {name: location for location, name in enumerate(attributes, start=1)}
     defines |= dict.fromkeys(["USE_METALLIC_MATERIAL"] + ["HAS_BASE_COLOR_TEX"] * textured, 1)
-    program = pyrender.shader_program.ShaderProgramCache().get_program(
-        "flat.vert", "flat.frag", defines=defines
-    )
+    program = shader_program.ShaderProgramCache().get_program("flat.vert", "flat.frag", defines=defines)
     program._add_to_context()
     program._bind()
     program.set_uniform("V", np.eye(4))

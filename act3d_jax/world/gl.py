@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from functools import cache
 from threading import Lock
@@ -26,11 +26,12 @@ try:
     from OpenGL import EGL, GL
     from OpenGL.arrays import ArrayDatatype
     from OpenGL.arrays.ctypesparameters import CtypesParameterHandler
+    from pyrender import shader_program
     from pyrender.platforms import egl
 except (ImportError, OSError, AttributeError) as error:
     raise Act3dError(f"Cannot load OpenGL ({error}). {_INSTALL}") from error
 
-__all__ = ["GL", "current_context", "pyrender"]
+__all__ = ["GL", "current_context", "pyrender", "shader_program"]
 
 # PyOpenGL 3.1.0 looks for this type under its old name, so every texture fails with "No array-type handler".
 ArrayDatatype.getRegistry().register(CtypesParameterHandler(), [type(ctypes.byref(ctypes.c_int()))])
@@ -39,7 +40,7 @@ _lock = Lock()
 
 
 @contextmanager
-def current_context() -> Iterator[None]:
+def current_context() -> Generator[None]:
     """Lends the process's one context to the calling thread."""
     with _lock:
         platform = _software_platform()

@@ -26,7 +26,7 @@ _BATCH_PIXELS, _MAX_BATCH = 640 * 480, 32
 
 
 class RenderPool:
-    """Renders views in `workers` processes, each with `scene_cache_mb` of scenes. Safe to use from any thread.
+    """Renders views in `workers` processes, each with `scene_cache_mb` of scenes. Any thread may use it.
 
     A worker that dies, or is silent for `timeout` seconds, is replaced and its requests are tried again.
     """
@@ -103,6 +103,7 @@ class RenderPool:
 
     def _feed(self, worker: int) -> None:
         while batch := self._next_batch(worker):
+            replies: list[Reply]
             try:
                 replies = self._ask(worker, batch)
             except (

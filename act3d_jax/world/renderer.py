@@ -9,7 +9,7 @@ from act3d_jax.world.drawing import draw
 from act3d_jax.world.scene import Scene
 from act3d_jax.world.view import View
 
-# Nearer surfaces are not drawn. At this value the depth buffer resolves 0.6 mm at 10 m. There is no far limit.
+# Nearer surfaces are not drawn. With this value, depth resolves 0.6 mm at 10 m. There is no far limit.
 NEAR = 0.01
 
 

@@ -52,8 +52,8 @@ def load_scene(path: str | os.PathLike[str]) -> Scene:
         raise Act3dError(f"Cannot read the mesh {path}: {_explain(error)}") from error
     if not parts:
         raise Act3dError(f"{path} has no triangles. A point cloud must be meshed before it can be rendered.")
-    low = np.min([part.vertices.min(axis=0) for part in parts], axis=0)
-    high = np.max([part.vertices.max(axis=0) for part in parts], axis=0)
+    vertices = np.concatenate([part.vertices for part in parts])
+    low, high = vertices.min(axis=0), vertices.max(axis=0)
     return Scene(tuple(parts), Bounds(tuple(low.tolist()), tuple(high.tolist())))
 
 
@@ -64,7 +64,9 @@ def _explain(error: Exception) -> str:
 
 
 def _read_parts(path: Path) -> list[Part]:
-    loaded = trimesh.load_scene(path, process=False)
+    # trimesh splits a PLY's vertices by texture coordinate but leaves their colours in the old order.
+    fix_texture = path.suffix.lower() == ".ply" and _names_texture(path)
+    loaded = trimesh.load_scene(path, process=False, fix_texture=fix_texture)
     to_z_up = _Y_UP_TO_Z_UP if path.suffix.lower() in _Y_UP_SUFFIXES else np.eye(4)
     textures: dict[int, np.ndarray] = {}
     parts = []
@@ -76,6 +78,11 @@ def _read_parts(path: Path) -> list[Part]:
     return parts
 
 
+def _names_texture(ply: Path) -> bool:
+    with ply.open("rb") as file:
+        return b"texturefile" in file.read(4096).lower()
+
+
 def _part(mesh: trimesh.Trimesh, transform: np.ndarray, textures: dict[int, np.ndarray]) -> Part:
     vertices = trimesh.transform_points(np.asarray(mesh.vertices), transform).astype(np.float32)
     faces = np.asarray(mesh.faces, np.int32)
@@ -83,9 +90,11 @@ def _part(mesh: trimesh.Trimesh, transform: np.ndarray, textures: dict[int, np.n
         raise ValueError("some vertices are not finite")
     if faces.min() < 0 or faces.max() >= len(vertices):
         raise ValueError("a face names a vertex that does not exist")
+    # trimesh reads an ASCII PLY that is cut short without complaint.
+    if len(faces) < mesh.metadata.get("_ply_raw", {}).get("face", {}).get("length", 0):
+        raise ValueError("it has fewer faces than its header declares")
 
     visual = mesh.visual
-    colours = _own_colours(mesh, faces)
     uv = texture = tint = None
     if isinstance(visual, TextureVisuals):
         image, tint = _image_and_tint(visual)
@@ -94,6 +103,7 @@ def _part(mesh: trimesh.Trimesh, transform: np.ndarray, textures: dict[int, np.n
             if id(image) not in textures:
                 textures[id(image)] = np.asarray(image.convert("RGB"))
             uv, texture = np.asarray(visual.uv, np.float32), textures[id(image)]
+    colours = _own_colours(mesh, faces, textured=texture is not None)
     if colours is None:
         colours = np.full(faces.shape, GREY if texture is None and tint is None else _WHITE)
     if tint is not None:
@@ -101,20 +111,22 @@ def _part(mesh: trimesh.Trimesh, transform: np.ndarray, textures: dict[int, np.n
     return Part(vertices, faces, colours.astype(np.uint8), uv, texture)
 
 
-def _own_colours(mesh: trimesh.Trimesh, faces: np.ndarray) -> np.ndarray | None:
+def _own_colours(mesh: trimesh.Trimesh, faces: np.ndarray, textured: bool) -> np.ndarray | None:
     """One colour for each triangle, from its face or its vertices, if the file gives either."""
     visual = mesh.visual
-    if isinstance(visual, ColorVisuals) and visual.kind == "face":
-        return np.asarray(visual.face_colors)[:, :3]
-    if isinstance(visual, ColorVisuals) and visual.kind == "vertex":
-        vertex_colours = visual.vertex_colors
+    if isinstance(visual, ColorVisuals):
+        face_colours = visual.face_colors if visual.kind == "face" else None
+        vertex_colours = visual.vertex_colors if visual.kind == "vertex" else None
     else:
-        # Where trimesh leaves the vertex colours of a glTF mesh that also has a material.
-        vertex_colours = getattr(visual, "vertex_attributes", {}).get("color")
+        # Beside a material, trimesh leaves colours in attributes. glTF's are on the visual and multiply the
+        # texture. Those of other formats are on the mesh and only repeat it.
+        face_colours = None if textured else mesh.face_attributes.get("color")
+        vertex_colours = None if textured else mesh.vertex_attributes.get("color")
+        vertex_colours = getattr(visual, "vertex_attributes", {}).get("color", vertex_colours)
+    if face_colours is not None:
+        return np.asarray(to_rgba(face_colours))[:, :3]
     if vertex_colours is None:
         return None
-    if vertex_colours.dtype == np.uint16:
-        vertex_colours = vertex_colours >> 8
     rgb = np.asarray(to_rgba(vertex_colours))[:, :3].astype(np.uint16)
     # In integers, so that three equal colours never truncate to the value below.
     return (rgb[faces[:, 0]] + rgb[faces[:, 1]] + rgb[faces[:, 2]]) // 3

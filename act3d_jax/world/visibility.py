@@ -10,7 +10,7 @@ import numpy as np
 from act3d_jax.world.camera import Box, Camera, Lens
 
 MIN_DEPTH = 0.05
-# A box's centre lies inside its object, so a surface this close in front of a point is taken to be the object.
+# A box's centre lies inside its object, so a surface this close in front counts as the object.
 OCCLUSION_MARGIN = 0.30
 
 _CENTRE_AND_CORNERS = (
