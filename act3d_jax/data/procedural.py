@@ -1,0 +1,54 @@
+"""Writes procedural rooms with their questions and trajectories, as the files that a user would supply."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import trange
+
+from act3d_jax.data.readers import write_jsonl
+from act3d_jax.runtime.files import atomic_folder
+from act3d_jax.teaching.geometric import teach
+from act3d_jax.teaching.questions import Task, make_tasks
+from act3d_jax.world.rooms import Room, make_room
+
+QUESTIONS, TRAJECTORIES = "questions.jsonl", "trajectories.jsonl"
+# The teacher is sometimes stopped early, or the policy would never have seen a demand for an answer.
+STOPPED_SHARE = 0.04
+
+
+def write_training_rooms(root: Path, seed: int, rooms: int) -> tuple[Path, Path]:
+    """The trajectory file and the question file. Rooms that were written before are kept."""
+    target = root / f"train-seed{seed}-{rooms}"
+    if not target.exists():
+        with atomic_folder(target) as folder:
+            rng = random.Random(f"train {seed}")
+            trajectories = [
+                teach(task, room, rng, rng.choice((0, 0, 1, 2)) if rng.random() < STOPPED_SHARE else None)
+                for room, colours, existence in _rooms(folder, rooms, rng)
+                for task in colours + existence
+            ]
+            write_jsonl(folder / TRAJECTORIES, trajectories)
+            write_jsonl(folder / QUESTIONS, (trajectory.question for trajectory in trajectories))
+    return target / TRAJECTORIES, target / QUESTIONS
+
+
+def write_eval_rooms(root: Path, seed: int, rooms: int) -> Path:
+    """Other rooms than training's, with one question of each kind."""
+    target = root / f"eval-seed{seed}-{rooms}"
+    if not target.exists():
+        with atomic_folder(target) as folder:
+            rng = random.Random(f"eval {seed}")
+            questions = [
+                rng.choice(tasks).question for _, *kinds in _rooms(folder, rooms, rng) for tasks in kinds
+            ]
+            write_jsonl(folder / QUESTIONS, questions)
+    return target / QUESTIONS
+
+
+def _rooms(folder: Path, count: int, rng: random.Random) -> Iterator[tuple[Room, list[Task], list[Task]]]:
+    (folder / "rooms").mkdir()
+    for number in trange(count, desc="build rooms", unit="room"):
+        room, path = make_room(rng), folder / "rooms" / f"room{number:05}.ply"
+        room.save(path)
+        yield room, *make_tasks(room, path.stem, str(path), rng)

@@ -1,0 +1,41 @@
+"""Writes a checkpoint as a Hugging Face folder that is a drop-in for the base model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from act3d_jax.runtime.cli import make_parser, run_command
+from act3d_jax.runtime.files import require_empty
+from act3d_jax.runtime.schema import ModelSettings
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = make_parser("export", __doc__, "--checkpoint=runs/grpo_mixed --output=act3d-9b")
+    parser.add_argument(
+        "--checkpoint", required=True, help="a run, an Orbax step, a Hugging Face folder or a hub id"
+    )
+    parser.add_argument("--output", required=True, type=Path, help="a new or empty folder")
+    flags = parser.parse_args(arguments)
+    output = flags.output.expanduser()
+    require_empty(output)
+
+    import jax
+
+    from act3d_jax.episode.chat import load_tokenizer, stop_ids
+    from act3d_jax.learning.checkpoints import Checkpoint
+    from act3d_jax.model.exporting import export, write_template
+    from act3d_jax.runtime.mesh import make_mesh
+
+    checkpoint = Checkpoint.find(flags.checkpoint)
+    stops = stop_ids(load_tokenizer(checkpoint.files))
+    # Nothing is computed, so the weights stay off the accelerators, which a run may be using.
+    model = checkpoint.load(ModelSettings(dtype="float32"), make_mesh(devices=jax.devices("cpu")[:1]))
+    with TemporaryDirectory() as scratch:
+        template = Path(scratch) / "template"
+        write_template(checkpoint.files, template)
+        export(model, template, output, stops)
+    print(f"Exported {checkpoint.step or checkpoint.files} to {output}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,93 @@
+"""Packing transcripts of uneven length into micro-batches of one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt8
+
+from act3d_jax.episode.images import ImageGrid
+from act3d_jax.episode.play import Transcript
+
+
+class Rows(NamedTuple):
+    """The model's input. Each row's trained tokens are listed first in `sources` and `targets`."""
+
+    tokens: Int[Any, "row time"]
+    index: Int[Any, "row time"]
+    valid: Bool[Any, "row time"]
+    frames: UInt8[Any, "row frame y x 3"]
+    sources: Int[Any, "row target"]  # Where the hidden state that predicts each target lies.
+    targets: Int[Any, "row target"]
+    trained: Bool[Any, "row target"]
+
+
+class MicroBatch(NamedTuple):
+    rows: Rows
+    episode: Int[np.ndarray, "row target"]  # Which transcript each target came from.
+    sampler_logprobs: Float[np.ndarray, "row target"]
+
+    def per_target(self, per_episode: np.ndarray) -> Float[np.ndarray, "row target"]:
+        return np.where(self.rows.trained, per_episode[self.episode], 0).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Packer:
+    rows: int  # In a micro-batch, over all devices.
+    row_tokens: int
+    context: int  # The longest that a transcript can be.
+    image: ImageGrid
+    tokens_per_frame: int  # At least; it bounds the frames in a row.
+
+    def pack(self, transcripts: Sequence[Transcript]) -> list[MicroBatch]:
+        lengths = [len(transcript.token_ids) for transcript in transcripts]
+        # Doubling keeps the shapes few, and so the compilations.
+        time = self.row_tokens
+        while time < max(lengths):
+            time = min(2 * time, max(self.context, *lengths))
+        rows = _first_fit(lengths, time)
+        return [
+            self._fill(rows[at : at + self.rows], transcripts, time) for at in range(0, len(rows), self.rows)
+        ]
+
+    def _fill(self, members: list[list[int]], transcripts: Sequence[Transcript], time: int) -> MicroBatch:
+        shape = (self.rows, time)
+        tokens, index, sources, targets, episode = (np.zeros(shape, np.int32) for _ in range(5))
+        valid, trained, logprobs = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.float32)
+        frames = np.zeros(
+            (self.rows, max(1, time // self.tokens_per_frame), *self.image.frame_shape), np.uint8
+        )
+        for row, numbers in enumerate(members):
+            chosen = [transcripts[number] for number in numbers]
+            lengths = [len(transcript.token_ids) for transcript in chosen]
+            used = sum(lengths)
+            tokens[row, :used] = np.concatenate([transcript.token_ids for transcript in chosen])
+            index[row, :used] = np.concatenate([np.arange(length) for length in lengths])
+            valid[row, :used] = True
+            for place, frame in enumerate(_frames(chosen)):
+                frames[row, place] = frame
+            places = np.flatnonzero(np.concatenate([transcript.model_mask for transcript in chosen]))
+            first = row, slice(len(places))
+            sources[first], targets[first], trained[first] = places - 1, tokens[row, places], True
+            episode[first] = np.repeat(numbers, lengths)[places]
+            logprobs[first] = np.concatenate([transcript.logprobs for transcript in chosen])[places]
+        return MicroBatch(Rows(tokens, index, valid, frames, sources, targets, trained), episode, logprobs)
+
+
+def _frames(transcripts: Sequence[Transcript]) -> Iterator[np.ndarray]:
+    return (frame for transcript in transcripts for frame in transcript.frames)
+
+
+def _first_fit(lengths: Sequence[int], time: int) -> list[list[int]]:
+    rows: list[list[int]] = []
+    room = np.full(len(lengths), time)
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        row = int(np.argmax(room >= lengths[number]))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(number)
+        room[row] -= lengths[number]
+    return rows

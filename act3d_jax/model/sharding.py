@@ -1,0 +1,53 @@
+"""The one table from logical axes to mesh axes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from act3d_jax.runtime.mesh import BATCH_AXES, TENSOR_AXIS
+
+type Axes = Sequence[str | None]
+type Rules = Mapping[str, tuple[str, ...]]
+
+TRAINING: Rules = {
+    "batch": BATCH_AXES,
+    "embed": ("fsdp",),
+    "heads": (TENSOR_AXIS,),
+    "mlp": (TENSOR_AXIS,),
+    "vocab": (TENSOR_AXIS,),
+}
+# Gathering weights for every token would cost far more than holding them whole.
+DECODING: Rules = {**TRAINING, "embed": ()}
+
+
+def partition(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh, rules: Rules) -> PartitionSpec:
+    """`axes` names the last dimensions. Stacked layers, and sizes that do not divide, are replicated."""
+    spec: list[tuple[str, ...] | None] = [None] * (len(shape) - len(axes))
+    for size, axis in zip(shape[len(spec) :], axes, strict=True):
+        names = tuple(name for name in rules.get(axis or "", ()) if name not in mesh.manual_axes)
+        spec.append(names if names and size % math.prod(mesh.shape[name] for name in names) == 0 else None)
+    return PartitionSpec(*spec)
+
+
+def shardings(tree: Any, mesh: Mesh, rules: Rules = TRAINING) -> Any:
+    """The sharding of every array in a model, or in optimizer state that mirrors one."""
+
+    def place(node: Any) -> Any:
+        axes = node.get_metadata("axes", ()) if isinstance(node, nnx.Param) else ()
+        return jax.tree.map(
+            lambda array: NamedSharding(mesh, partition(array.shape, axes, mesh, rules)), node
+        )
+
+    return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, nnx.Param))
+
+
+def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
+    """Pins an activation's layout, when there is a mesh to lay it out on."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or not mesh.auto_axes:
+        return array
+    return jax.lax.with_sharding_constraint(array, partition(array.shape, axes, mesh, TRAINING))
