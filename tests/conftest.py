@@ -1,7 +1,11 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
+
+# Enough for a 2x2 mesh. Commands that tests start in other processes still see one.
+jax.config.update("jax_num_cpu_devices", 4)
 
 SHARED = Path(os.environ.get("ACT3D_SHARED", Path(__file__).parents[2] / "shared"))
 
@@ -20,3 +24,18 @@ def sample_scenes():
 @pytest.fixture(scope="session")
 def qwen_files():
     return shared_folder("qwen3_5")
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    from tests.support.models import write_random_model
+
+    return write_random_model(tmp_path_factory.mktemp("random_model"))
+
+
+@pytest.fixture(scope="session")
+def real_files(qwen_files, tmp_path_factory):
+    """The 9B's config, tokenizer, chat template and preprocessor, without weights."""
+    from tests.support.models import copy_real_files
+
+    return copy_real_files(qwen_files, tmp_path_factory.mktemp("real_files"))

@@ -86,12 +86,10 @@ class Environment:
         """Tokens that are held back so that an answer can always be forced, even in mid-turn."""
         return 1 + len(self.chat.reply(Reply(self.prompts.force, forces_answer=True))) + limits.answer_tokens
 
-    def observation_tokens(self) -> tuple[int, int]:
-        """The fewest tokens that come with a frame, and about the most."""
+    def observation_tokens(self) -> int:
+        """The length of a long observation, frame included."""
         far = Camera((-10.25, -10.25, -10.25), (-20.75, -20.75, -20.75))
-        texts = ("", self.prompts.observe("turn_right+2", far))
-        fewest, most = (len(self.chat.reply(Reply(text, far))) for text in texts)
-        return min(fewest, len(self.chat.opening(""))), most
+        return len(self.chat.reply(Reply(self.prompts.observe("turn_right+2", far), far)))
 
     def opening_tokens(self, question: Question, text: str, limits: Limits) -> Tokens:
         tokens = self.chat.opening(text)

@@ -26,7 +26,7 @@ def train_stage(
     }[stage]
     image = environment.chat.image
     rows = config.packing.rows * batch_shards(mesh)
-    packer = Packer(rows, config.packing.row_tokens, context, image, environment.observation_tokens()[0])
+    packer = Packer(rows, config.packing.row_tokens, context, image, environment.observation_tokens())
 
     done, saved = run.last_step(stage), run.last_checkpoint(stage)
     model = (Checkpoint(run.template, saved) if saved else initial).load(config.model, mesh)

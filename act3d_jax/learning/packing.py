@@ -1,4 +1,4 @@
-"""Packing transcripts of uneven length into micro-batches of one shape."""
+"""Packing transcripts of uneven length into micro-batches of a few shapes."""
 
 from __future__ import annotations
 
@@ -40,25 +40,29 @@ class Packer:
     row_tokens: int
     context: int  # The longest that a transcript can be.
     image: ImageGrid
-    tokens_per_frame: int  # At least; it bounds the frames in a row.
+    tokens_per_frame: int  # A row has room for one frame in this many tokens.
 
     def pack(self, transcripts: Sequence[Transcript]) -> list[MicroBatch]:
-        lengths = [len(transcript.token_ids) for transcript in transcripts]
-        # Doubling keeps the shapes few, and so the compilations.
-        time = self.row_tokens
-        while time < max(lengths):
-            time = min(2 * time, max(self.context, *lengths))
-        rows = _first_fit(lengths, time)
-        return [
-            self._fill(rows[at : at + self.rows], transcripts, time) for at in range(0, len(rows), self.rows)
-        ]
+        lengths = [max(len(one.token_ids), len(one.frames) * self.tokens_per_frame) for one in transcripts]
+        rows = _first_fit(lengths, self.row_length(max(lengths)))
+        batches = [rows[at : at + self.rows] for at in range(0, len(rows), self.rows)]
+        fullest = (max(sum(lengths[number] for number in row) for row in batch) for batch in batches)
+        return [self._fill(batch, transcripts, self.row_length(used)) for batch, used in zip(batches, fullest, strict=True)]
+
+    def row_length(self, tokens: int) -> int:
+        """`row_tokens` times 1, 1.5, 2, 3, 4, 6, ...: little padding, and few shapes to compile."""
+        length = self.row_tokens
+        while 2 * length <= tokens:
+            length *= 2
+        fitting = next(rung for rung in (length, length * 3 // 2, length * 2) if rung >= tokens)
+        return min(fitting, max(self.context, self.row_tokens, tokens))
 
     def _fill(self, members: list[list[int]], transcripts: Sequence[Transcript], time: int) -> MicroBatch:
         shape = (self.rows, time)
         tokens, index, sources, targets, episode = (np.zeros(shape, np.int32) for _ in range(5))
         valid, trained, logprobs = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.float32)
         frames = np.zeros(
-            (self.rows, max(1, time // self.tokens_per_frame), *self.image.frame_shape), np.uint8
+            (self.rows, time // self.tokens_per_frame, *self.image.frame_shape), np.uint8
         )
         for row, numbers in enumerate(members):
             chosen = [transcripts[number] for number in numbers]

@@ -1,14 +1,14 @@
 """A tiny Qwen3.5 with random weights and a small vocabulary, written as an ordinary Hugging Face folder."""
 
 import random
-from collections.abc import Iterator
+import re
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jax
 from flax import nnx
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from act3d_jax.episode.chat import STOP_TOKENS, VISION_TOKENS
 from act3d_jax.episode.prompts import Prompts
@@ -74,11 +74,11 @@ TAGS = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for e
 def write_scratch_model(root: Path, seed: int, prompts: Prompts) -> Path:
     target = root / f"model-seed{seed}"
     with atomic_folder(target) as folder:
-        tokenizer = _train_tokenizer(sorted(set(_typical_texts(prompts))))
+        tokenizer = _make_tokenizer(_phrases(prompts))
         tokenizer.save(str(folder / "tokenizer.json"))
         end_of_turn, padding = STOP_TOKENS
         tokenizer_config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
+            "tokenizer_class": "Qwen2Tokenizer",
             "eos_token": end_of_turn,
             "pad_token": padding,
         }
@@ -95,34 +95,34 @@ def write_scratch_model(root: Path, seed: int, prompts: Prompts) -> Path:
     return target
 
 
-def _typical_texts(prompts: Prompts) -> Iterator[str]:
-    """What stands between control tokens in episodes of procedural rooms."""
-    yield from (f"system\n{prompts.system}", "user\n", "assistant\n", "\n\n", f"\n{prompts.force}\n")
+def _phrases(prompts: Prompts) -> list[str]:
+    """What stands between special tokens and the words that matter, in episodes of procedural rooms."""
+    texts = [f"system\n{prompts.system}", "user\n", "user\n<tool_response>\n", "assistant\n<think>\n"]
+    texts += [f"{prompts.force}\n</tool_response>", "\n</think>\n\n"]
     rng = random.Random(0)
     for room in [make_room(rng) for _ in range(50)]:
         for task in chain(*make_tasks(room, "", "", rng)):
             trajectory = teach(task, room, rng)
-            yield from ("\n" + prompts.ask(task.question.text, room.bounds), trajectory.answer)
+            texts += ["\n" + prompts.ask(task.question.text, room.bounds), trajectory.answer]
             for step in trajectory.steps:
-                yield f"{step.thought}\n"
-                yield write_call(step.action).removeprefix("<tool_call>").removesuffix("</tool_call>")
-                yield f"\n{prompts.observe(step.action, room.start)}\n"
+                observation = f"\n{prompts.observe(step.action, room.start)}\n</tool_response>"
+                texts += [f"{step.thought}\n</think>\n\n", write_call(step.action), observation]
+    # Anything with a decimal point in it is a measurement, and is spelt out.
+    words = re.compile(rf"( ?\b(?:{'|'.join([*COLOURS, *FURNITURE])})\b)|-?\d+\.\d+")
+    return sorted({piece for text in texts for piece in words.split(text) if piece and len(piece) > 1})
 
 
-def _train_tokenizer(texts: list[str]) -> Tokenizer:
-    """Byte-level, so that any text can be written. Words that matter stand alone; phrases between them merge."""
-    tokenizer = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(f" ?({'|'.join([*COLOURS, *FURNITURE])})\\b"), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+def _make_tokenizer(phrases: list[str]) -> Tokenizer:
+    """Single bytes, so that any text can be written, and a token for each phrase, so that episodes are short.
+
+    Phrases cannot be merges: transformers cuts any Qwen3.5 text into words before it applies those.
+    """
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(
-        texts, trainers.BpeTrainer(vocab_size=1000, initial_alphabet=alphabet, show_progress=False)
-    )
     tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.add_tokens([*TAGS, OPEN_ANSWER, CLOSE_ANSWER])
+    tokenizer.add_tokens([*TAGS, OPEN_ANSWER, CLOSE_ANSWER, *phrases])
     return tokenizer
 
 

@@ -74,12 +74,14 @@ def _mrope_angles(positions: Int[Array, "batch time 3"], shape: TextShape) -> Fl
 
 
 def _scores(q: Queries, k: Keys, visible: Array) -> Array:
-    scores = jnp.einsum("bhgqd,bhkd->bhgqk", q, k, preferred_element_type=jnp.float32)
-    return jnp.where(visible[:, None, None], scores * q.shape[-1] ** -0.5, MASKED)
+    # A group's heads are laid end to end, so that each product is a plain matrix product.
+    scores = jnp.matmul(q.reshape(*q.shape[:2], -1, q.shape[-1]), k.mT, preferred_element_type=jnp.float32)
+    return jnp.where(visible[:, None, None], scores.reshape(*q.shape[:-1], -1) * q.shape[-1] ** -0.5, MASKED)
 
 
 def _weigh(weights: Array, v: Keys) -> Array:
-    return jnp.einsum("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+    flat = weights.astype(v.dtype).reshape(*weights.shape[:2], -1, weights.shape[-1])
+    return jnp.matmul(flat, v, preferred_element_type=jnp.float32).reshape(*weights.shape[:-1], -1)
 
 
 def _attend_packed(q: Queries, k: Keys, v: Keys, index: Int[Array, "batch time"]) -> Queries:

@@ -10,8 +10,7 @@ from act3d_jax.model.layers import map_used_chunks
 from act3d_jax.model.qwen import Qwen35
 from act3d_jax.model.sharding import constrain
 
-CHUNK_LOGITS = 2**26  # Per row: 256 MiB of float32.
-CHUNK_TOKENS = 512
+MIN_CHUNK, MAX_CHUNK = 64, 512  # Tokens of a row that have logits at one time.
 
 
 class Distribution(NamedTuple):
@@ -39,7 +38,8 @@ class Distribution(NamedTuple):
     ) -> Float[Array, "batch target"]:
         """Log-probabilities of the first `used` targets of each row, a chunk of logits at a time."""
         batch, count = targets.shape
-        chunk = max(1, min(CHUNK_TOKENS, CHUNK_LOGITS // len(self.allowed)))
+        # With as many tokens as the model is wide, the logits are as large as the output head.
+        chunk = min(MAX_CHUNK, max(MIN_CHUNK, hidden.shape[-1]))
 
         def score_chunk(pair: tuple[Array, Array]) -> Array:
             return _logprob(constrain(self.logits(model, pair[0]), "batch", None, "vocab"), pair[1])

@@ -10,6 +10,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 
+def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"], *_: Any, **options: Any) -> Array:
+    """`x @ weight` on a flattened `x`. Otherwise the backward pass transposes activations, slowly on a CPU."""
+    out = jnp.dot(x.reshape(-1, x.shape[-1]), weight, preferred_element_type=options.get("preferred_element_type"))
+    return out.reshape(*x.shape[:-1], -1)
+
+
 def linear(
     fan_in: int,
     fan_out: int,
@@ -19,7 +25,8 @@ def linear(
     bias: bool = False,
 ) -> nnx.Linear:
     """Float32 weights that are cast to `dtype` where they are used."""
-    return nnx.Linear(fan_in, fan_out, use_bias=bias, dtype=dtype, kernel_metadata={"axes": axes}, rngs=rngs)
+    metadata = {"axes": axes}
+    return nnx.Linear(fan_in, fan_out, use_bias=bias, dtype=dtype, dot_general=flat_dot, kernel_metadata=metadata, rngs=rngs)
 
 
 def stacked[Module](build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Module:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from act3d_jax.model.architecture import LINEAR, Architecture, TextShape
 from act3d_jax.model.attention import GatedAttention
 from act3d_jax.model.deltanet import GatedDeltaNet
-from act3d_jax.model.layers import OffsetRMSNorm, linear, scan_layers, stacked
+from act3d_jax.model.layers import OffsetRMSNorm, flat_dot, linear, scan_layers, stacked
 from act3d_jax.model.sharding import constrain
 from act3d_jax.model.span import Span
 from act3d_jax.model.vision import VisionTower
@@ -103,11 +103,8 @@ class Qwen35(nnx.Module):
         return self.norm(scan_layers(apply_period, list(self.layers), x))
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
-        if self.lm_head is None:
-            pattern, weight = "...w,vw->...v", self.embed_tokens.embedding[...]
-        else:
-            pattern, weight = "...w,wv->...v", self.lm_head.kernel[...]
-        return jnp.einsum(pattern, hidden, weight.astype(self.dtype), preferred_element_type=jnp.float32)
+        weight = self.embed_tokens.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
+        return flat_dot(hidden, weight.astype(self.dtype), preferred_element_type=jnp.float32)
 
 
 def in_compute_type(model: Qwen35) -> Qwen35:

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
 from act3d_jax.model.architecture import VisionShape
-from act3d_jax.model.layers import linear, map_used_chunks, rotate, scan_layers, stacked
+from act3d_jax.model.layers import flat_dot, linear, map_used_chunks, rotate, scan_layers, stacked
 from act3d_jax.model.sharding import constrain
 
 CHUNK_PATCHES = 2048  # Frames of a row are encoded in chunks of about this size, and unused chunks skipped.
@@ -86,7 +86,7 @@ class PatchEmbedding(nnx.Module):
         pixels = (patches.astype(jnp.float32) / 255 - mean) / std
         # A still image fills every time slot, so their weights can be summed first.
         weight = self.weight[...].sum(axis=2).transpose(2, 3, 1, 0).reshape(-1, shape.width)
-        return pixels.astype(self.dtype) @ weight.astype(self.dtype) + self.bias[...]
+        return flat_dot(pixels.astype(self.dtype), weight.astype(self.dtype)) + self.bias[...]
 
 
 class VisionTower(nnx.Module):

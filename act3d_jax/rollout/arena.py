@@ -116,7 +116,7 @@ class Arena:
 
     def _sampler(self, capacity: int) -> Sampler:
         if capacity not in self._samplers:
-            chat, longest = self.environment.chat, self.environment.observation_tokens()[1]
+            chat, longest = self.environment.chat, self.environment.observation_tokens()
             layout = LoopLayout.choose(self.config.rollout, capacity, longest, chat.image, chat.stop_ids)
             self._samplers[capacity] = Sampler(layout, self.mesh)
         return self._samplers[capacity]

@@ -31,7 +31,7 @@ class LoopLayout:
         stop_ids: tuple[int, ...],
     ) -> LoopLayout:
         """A piece is long enough for an observation of `observation` tokens; longer cues take several."""
-        piece = observation + -observation % 16
+        piece = observation + 1 + -(observation + 1) % 8
         rows = min(settings.slots, max(1, settings.read_tokens // piece))
         return cls(settings.slots, capacity, settings.poll_tokens, piece, rows, image, stop_ids)
 
