@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from act3d_jax.runtime.cli import make_parser, run_command
+from act3d_jax.runtime.cli import CHECKPOINT_HELP, make_parser, run_command
 from act3d_jax.runtime.files import require_empty
 from act3d_jax.runtime.schema import ModelSettings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser("export", __doc__, "--checkpoint=runs/grpo_mixed --output=act3d-9b")
-    parser.add_argument(
-        "--checkpoint", required=True, help="a run, an Orbax step, a Hugging Face folder or a hub id"
-    )
+    parser.add_argument("--checkpoint", required=True, help=CHECKPOINT_HELP)
     parser.add_argument("--output", required=True, type=Path, help="a new or empty folder")
     flags = parser.parse_args(arguments)
     output = flags.output.expanduser()

@@ -39,3 +39,21 @@ def real_files(qwen_files, tmp_path_factory):
     from tests.support.models import copy_real_files
 
     return copy_real_files(qwen_files, tmp_path_factory.mktemp("real_files"))
+
+
+@pytest.fixture(scope="session")
+def room_questions(tmp_path_factory):
+    from act3d_jax.data.procedural import write_eval_rooms
+    from act3d_jax.data.readers import read_questions
+
+    return read_questions(write_eval_rooms(tmp_path_factory.mktemp("rooms"), seed=7, rooms=12))
+
+
+@pytest.fixture(scope="session")
+def short_run(tmp_path_factory):
+    """A quickstart run that is just long enough for its policy to move and answer."""
+    from tests.support.commands import SHORT_RUN, command
+
+    workdir = tmp_path_factory.mktemp("short") / "run"
+    command("train", *SHORT_RUN, f"--workdir={workdir}")
+    return workdir

@@ -32,72 +32,86 @@ class Corpus:
         return [*(trajectory.question for trajectory in self.sft), *self.grpo, *self.eval]
 
 
-def data_root(config: Config) -> Path:
-    return Path(config.data.root or Path(config.workdir) / "data").expanduser().resolve()
+def load_corpus(config: Config) -> Corpus:
+    root = _data_root(config, Path(config.workdir))
+    use_sft, use_grpo = config.sft.steps != 0, config.grpo.steps != 0
+    sft_file, grpo_file, eval_file = root / config.data.sft, root / config.data.grpo, _eval_file(config, root)
+    if config.procedural.rooms:
+        sft_file, grpo_file = write_training_rooms(root, config.seed, config.procedural.rooms)
+    read_grpo = use_grpo or not eval_file
+    _require_files(
+        {
+            "data.sft": sft_file if use_sft else None,
+            "data.grpo": grpo_file if read_grpo else None,
+            "eval.questions": eval_file,
+        }
+    )
 
-
-def load_corpus(config: Config, training: bool = True) -> Corpus:
-    """Without `training`, only the evaluation questions."""
-    root = data_root(config)
-    use_sft, use_grpo = training and config.sft.steps != 0, training and config.grpo.steps != 0
-    files = {"data.sft": root / config.data.sft, "data.grpo": root / config.data.grpo}
-    if config.eval.questions:
-        files["eval.questions"] = root / config.eval.questions
-    elif config.procedural.rooms:
-        files["eval.questions"] = write_eval_rooms(root, config.seed, config.procedural.eval_rooms)
-    if config.procedural.rooms and training:
-        files["data.sft"], files["data.grpo"] = write_training_rooms(
-            root, config.seed, config.procedural.rooms
-        )
-    if not use_sft:
-        del files["data.sft"]
-    if not use_grpo and "eval.questions" in files:
-        del files["data.grpo"]
-    if missing := [f"{path} ({setting})" for setting, path in files.items() if not path.is_file()]:
-        raise Act3dError(f"Missing data: {', '.join(missing)}. Set data.root; docs/data.md gives the layout.")
-
-    sft = read_trajectories(files["data.sft"], root) if use_sft else []
-    grpo = read_questions(files["data.grpo"], root) if "data.grpo" in files else []
-    if source := config.data.source:
-        sft = [sft[number] for number in _from_source([trajectory.question for trajectory in sft], source)]
-        grpo = [grpo[number] for number in _from_source(grpo, source)]
-    if "eval.questions" in files:
-        held_out = read_questions(files["eval.questions"], root)
-    else:
-        scenes = _held_out_scenes(grpo)
-        held_out = [question for question in grpo if question.mesh_path in scenes]
+    sft = _from_source(read_trajectories(sft_file, root), config.data.source) if use_sft else []
+    grpo = _from_source(read_questions(grpo_file, root), config.data.source) if read_grpo else []
+    held_out = read_questions(eval_file, root) if eval_file else _hold_out(grpo)
+    if not eval_file:
+        scenes = {question.mesh_path for question in held_out}
         grpo = [question for question in grpo if question.mesh_path not in scenes]
         sft = [trajectory for trajectory in sft if trajectory.question.mesh_path not in scenes]
         logger.info("Holding %d scene(s) with %d questions out of training.", len(scenes), len(held_out))
-    if (use_sft and not sft) or (use_grpo and not grpo):
-        raise Act3dError("Holding out a scene for evaluation leaves none to train on. Set eval.questions.")
+        if (use_sft and not sft) or (use_grpo and not grpo):
+            raise Act3dError(
+                "Holding out a scene for evaluation leaves none to train on. Set eval.questions."
+            )
 
-    corpus = Corpus(sft, grpo if use_grpo else [], sample_questions(held_out, config.eval.limit))
+    corpus = Corpus(sft, grpo if use_grpo else [], _at_most(held_out, config.eval.limit))
     require_meshes(corpus.all_questions())
     logger.info(
-        "%d trajectories, %d GRPO questions, %d for evaluation.",
-        *map(len, (corpus.sft, corpus.grpo, corpus.eval)),
+        "%d trajectories, %d GRPO questions, %d for evaluation.", len(sft), len(corpus.grpo), len(corpus.eval)
     )
     return corpus
 
 
-def sample_questions(questions: Sequence[Question], limit: int | None) -> list[Question]:
+def load_eval_questions(config: Config, file: Path | None, scratch: Path) -> list[Question]:
+    """Those in `file`, else the ones that training with this config evaluates on."""
+    root = _data_root(config, scratch)
+    if file := file or _eval_file(config, root):
+        return _at_most(read_questions(file, root), config.eval.limit)
+    _require_files({"data.grpo": root / config.data.grpo})
+    questions = _from_source(read_questions(root / config.data.grpo, root), config.data.source)
+    return _at_most(_hold_out(questions), config.eval.limit)
+
+
+def _data_root(config: Config, workdir: Path) -> Path:
+    return Path(config.data.root or workdir / "data").expanduser().resolve()
+
+
+def _eval_file(config: Config, root: Path) -> Path | None:
+    if config.eval.questions:
+        return root / config.eval.questions
+    return (
+        write_eval_rooms(root, config.seed, config.procedural.eval_rooms) if config.procedural.rooms else None
+    )
+
+
+def _require_files(files: dict[str, Path | None]) -> None:
+    if missing := [f"{path} ({setting})" for setting, path in files.items() if path and not path.is_file()]:
+        raise Act3dError(f"Missing data: {', '.join(missing)}. Set data.root; docs/data.md gives the layout.")
+
+
+def _at_most(questions: Sequence[Question], limit: int | None) -> list[Question]:
     """A fixed random choice, in file order: the first rows of a file often share a few scenes."""
     chosen = random.Random(0).sample(range(len(questions)), min(limit or len(questions), len(questions)))
     return [questions[number] for number in sorted(chosen)]
 
 
-def _from_source(questions: Sequence[Question], source: str) -> list[int]:
-    numbers = [
-        number for number, question in enumerate(questions) if source.lower() in question.source.lower()
-    ]
-    if questions and not numbers:
-        found = sorted({question.source for question in questions})
-        raise Act3dError(f"No row's source contains data.source={source!r}. The rows have {found}.")
-    return numbers
+def _from_source[Record: (Question, Trajectory)](records: list[Record], source: str) -> list[Record]:
+    sources = [(record.question if isinstance(record, Trajectory) else record).source for record in records]
+    chosen = [record for record, name in zip(records, sources, strict=True) if source.lower() in name.lower()]
+    if not chosen:
+        raise Act3dError(
+            f"No row's source contains data.source={source!r}. The rows have {sorted(set(sources))}."
+        )
+    return chosen
 
 
-def _held_out_scenes(questions: Sequence[Question]) -> set[str]:
+def _hold_out(questions: Sequence[Question]) -> list[Question]:
     """Whole scenes, chosen by name alone, so that every seed and machine holds out the same ones."""
     counts = Counter(question.mesh_path for question in questions)
     wanted, scenes = min(HELD_OUT_QUESTIONS, HELD_OUT_SHARE * len(questions)), set()
@@ -106,4 +120,4 @@ def _held_out_scenes(questions: Sequence[Question]) -> set[str]:
             break
         scenes.add(scene)
         wanted -= counts[scene]
-    return scenes
+    return [question for question in questions if question.mesh_path in scenes]

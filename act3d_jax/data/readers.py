@@ -1,7 +1,6 @@
 """Question and trajectory files, in the release's layout or ours. `docs/data.md` has the formats."""
 
 import json
-import reprlib
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from act3d_jax.data.files import Row, read_rows
 from act3d_jax.data.meshes import absolute, locate_mesh, require_meshes
 from act3d_jax.data.mmscan import MMScan
 from act3d_jax.data.released import from_rl_row, from_sft_row, is_rl_row, is_sft_row
-from act3d_jax.data.rows import QuestionRow, TrajectoryRow, to_row
+from act3d_jax.data.rows import QuestionRow, TrajectoryRow, describe_problems, to_row
 from act3d_jax.episode.records import Question, Trajectory
 from act3d_jax.errors import Act3dError
 
@@ -90,21 +89,7 @@ class _DataFile:
             try:
                 records.append(convert(row))
             except ValidationError as error:
-                raise Act3dError(f"{self.path}, {place}: {_describe(error)}.") from None
+                raise Act3dError(f"{self.path}, {place}: {describe_problems(error)}.") from None
             except Act3dError as error:
                 raise Act3dError(f"{self.path}, {place}: {error}") from None
         return records
-
-
-def _describe(error: ValidationError) -> str:
-    problems = []
-    for problem in error.errors():
-        field = ".".join(map(str, problem["loc"]))
-        reason = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "missing":
-            problems.append(f"{field} is missing")
-        elif problem["type"] in ("string_too_short", "too_short") and not str(problem["input"]).strip("[] "):
-            problems.append(f"{field} is empty")
-        else:
-            problems.append(f"{field} is {reprlib.repr(problem['input'])}: {reason}" if field else reason)
-    return "; ".join(problems)

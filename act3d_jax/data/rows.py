@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
 
 from act3d_jax.data.files import Row
 from act3d_jax.episode.records import Question, Step, Trajectory
@@ -121,3 +130,17 @@ def to_row(record: Question | Trajectory) -> Row:
     if record.source:
         row["source"] = record.source
     return row
+
+
+def describe_problems(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        field = ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            problems.append(f"{field} is missing")
+        elif problem["type"] in ("string_too_short", "too_short") and not str(problem["input"]).strip("[] "):
+            problems.append(f"{field} is empty")
+        else:
+            problems.append(f"{field} is {reprlib.repr(problem['input'])}: {reason}" if field else reason)
+    return "; ".join(problems)

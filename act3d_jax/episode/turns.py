@@ -52,7 +52,7 @@ def is_real_answer(answer: str) -> bool:
 
 
 def fallback_answer(turns: list[str]) -> str:
-    """What can be scored when the last turn gave no proper answer: any tagged one, else a short first line."""
+    """What to score when the last turn gave no proper answer: any tagged one, else a short first line."""
     tagged = next((answer for text in turns for answer in _tagged(text, "answer")), None)
     line = turns[-1].removeprefix(OPEN_ANSWER).strip().partition("\n")[0].strip()
     answer = line if tagged is None else tagged

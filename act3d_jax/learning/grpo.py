@@ -32,7 +32,7 @@ def grpo_steps(
     limits = replace(arena.limits, context=config.grpo_context, tokens=settings.tokens)
     weights = RewardTerms(**config.reward.model_dump())
     for step in steps:
-        questions = [question for question in batches[step - 1] for _ in range(settings.group)]
+        questions = [question for question in batches[step - 1] or () for _ in range(settings.group)]
         key = jax.random.fold_in(jax.random.key(config.seed), step)
         judged, cost = arena.play(learner.model, questions, limits, settings.temperature, key)
         terms = np.array([reward_terms(one.episode, one.correct, weights) for one in judged])

@@ -87,7 +87,7 @@ class Learner:
     def gradient(
         self, batch: Sequence[tuple[Rows, Objective]]
     ) -> tuple[Qwen35, dict[str, float], list[PerTarget]]:
-        """Summed over the micro-batches: the gradient and the objective's figures. Also their log-probabilities."""
+        """The gradient and the objective's figures, summed; and each micro-batch's log-probabilities."""
         seen = []
         with jax.set_mesh(self._mesh):
             total = self._zeros(self.model)

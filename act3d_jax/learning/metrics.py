@@ -1,7 +1,7 @@
 """A stage's figures, in `metrics.jsonl`, TensorBoard and a progress bar."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _ON_BAR = ("loss", "reward", "accuracy", "moves")
 @contextmanager
 def metrics_log(
     run: Path, stage: str, done: int, steps: int
-) -> Iterator[Callable[[int, dict[str, float]], None]]:
+) -> Generator[Callable[[int, dict[str, float]], None]]:
     path = run / "metrics.jsonl"
     _forget_after(path, stage, done)
     with (

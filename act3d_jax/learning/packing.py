@@ -47,7 +47,10 @@ class Packer:
         rows = _first_fit(lengths, self.row_length(max(lengths)))
         batches = [rows[at : at + self.rows] for at in range(0, len(rows), self.rows)]
         fullest = (max(sum(lengths[number] for number in row) for row in batch) for batch in batches)
-        return [self._fill(batch, transcripts, self.row_length(used)) for batch, used in zip(batches, fullest, strict=True)]
+        return [
+            self._fill(batch, transcripts, self.row_length(used))
+            for batch, used in zip(batches, fullest, strict=True)
+        ]
 
     def row_length(self, tokens: int) -> int:
         """`row_tokens` times 1, 1.5, 2, 3, 4, 6, ...: little padding, and few shapes to compile."""
@@ -61,9 +64,7 @@ class Packer:
         shape = (self.rows, time)
         tokens, index, sources, targets, episode = (np.zeros(shape, np.int32) for _ in range(5))
         valid, trained, logprobs = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.float32)
-        frames = np.zeros(
-            (self.rows, time // self.tokens_per_frame, *self.image.frame_shape), np.uint8
-        )
+        frames = np.zeros((self.rows, time // self.tokens_per_frame, *self.image.frame_shape), np.uint8)
         for row, numbers in enumerate(members):
             chosen = [transcripts[number] for number in numbers]
             lengths = [len(transcript.token_ids) for transcript in chosen]

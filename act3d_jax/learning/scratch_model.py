@@ -104,6 +104,7 @@ def _phrases(prompts: Prompts) -> list[str]:
         for task in chain(*make_tasks(room, "", "", rng)):
             trajectory = teach(task, room, rng)
             texts += ["\n" + prompts.ask(task.question.text, room.bounds), trajectory.answer]
+            texts.append(f"{trajectory.thought}\n</think>\n\n")
             for step in trajectory.steps:
                 observation = f"\n{prompts.observe(step.action, room.start)}\n</tool_response>"
                 texts += [f"{step.thought}\n</think>\n\n", write_call(step.action), observation]

@@ -1,6 +1,6 @@
 """The next-token distribution, defined once for the sampler and the trainer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ MIN_CHUNK, MAX_CHUNK = 64, 512  # Tokens of a row that have logits at one time.
 
 
 class Distribution(NamedTuple):
-    temperature: Float[Array, ""]  # Zero picks the likeliest token, and scores as one does.
-    allowed: Bool[Array, " vocab"]
+    temperature: Float[Any, ""]  # Zero picks the likeliest token, and scores as one does.
+    allowed: Bool[Any, " vocab"]
 
     def logits(self, model: Qwen35, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         scale = 1 / jnp.where(self.temperature > 0, self.temperature, 1)

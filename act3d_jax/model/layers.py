@@ -11,8 +11,10 @@ from jaxtyping import Array, Float
 
 
 def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"], *_: Any, **options: Any) -> Array:
-    """`x @ weight` on a flattened `x`. Otherwise the backward pass transposes activations, slowly on a CPU."""
-    out = jnp.dot(x.reshape(-1, x.shape[-1]), weight, preferred_element_type=options.get("preferred_element_type"))
+    """`x @ weight` on a flattened `x`. Otherwise a CPU's backward pass slowly transposes activations."""
+    out = jnp.dot(
+        x.reshape(-1, x.shape[-1]), weight, preferred_element_type=options.get("preferred_element_type")
+    )
     return out.reshape(*x.shape[:-1], -1)
 
 
@@ -26,7 +28,9 @@ def linear(
 ) -> nnx.Linear:
     """Float32 weights that are cast to `dtype` where they are used."""
     metadata = {"axes": axes}
-    return nnx.Linear(fan_in, fan_out, use_bias=bias, dtype=dtype, dot_general=flat_dot, kernel_metadata=metadata, rngs=rngs)
+    return nnx.Linear(
+        fan_in, fan_out, use_bias=bias, dtype=dtype, dot_general=flat_dot, kernel_metadata=metadata, rngs=rngs
+    )
 
 
 def stacked[Module](build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Module:

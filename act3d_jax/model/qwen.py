@@ -108,7 +108,7 @@ class Qwen35(nnx.Module):
 
 
 def in_compute_type(model: Qwen35) -> Qwen35:
-    """A copy for inference. Only weights that would be cast at every use are narrowed, so results are equal."""
+    """A copy for inference, with equal results: only weights that every use would cast are narrowed."""
 
     def narrow(path: Any, array: Array) -> Array:
         name = jax.tree_util.keystr(path)

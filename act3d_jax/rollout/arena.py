@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,7 +43,7 @@ def make_prompts(config: Config) -> Prompts:
 
 
 @contextmanager
-def open_arena(config: Config, model_files: Path, judge: Judge, mesh: Mesh) -> Iterator[Arena]:
+def open_arena(config: Config, model_files: Path, judge: Judge, mesh: Mesh) -> Generator[Arena]:
     lens, prompts, render = Lens(config.env.width, config.env.height), make_prompts(config), config.render
     vocab = Architecture.read(model_files).text.vocab
     # One core is left to drive the devices.
@@ -93,11 +93,7 @@ class Arena:
         ended: dict[int, tuple[Played, Future[bool]]] = {}
 
         def finish(number: int, played: Played) -> None:
-            question = played.episode.question
-            ended[number] = (
-                played,
-                ask_judge(self._judge, question.text, question.answers, played.episode.answer),
-            )
+            ended[number] = played, ask_judge(self._judge, played.episode.question, played.episode.answer)
             on_finish(number, played)
 
         start = perf_counter()

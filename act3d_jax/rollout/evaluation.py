@@ -15,9 +15,9 @@ from act3d_jax.episode.records import Question
 from act3d_jax.model.qwen import Qwen35
 from act3d_jax.rollout.arena import Arena, Judged, behaviour
 from act3d_jax.runtime.files import write_atomically, write_json
-from act3d_jax.scoring.scores import summarise
+from act3d_jax.scoring.scores import SCORES, summarise
 
-EPISODES, SCORES = "episodes.jsonl", "scores.json"
+EPISODES = "episodes.jsonl"
 
 
 def evaluate(

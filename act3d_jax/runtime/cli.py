@@ -10,6 +10,7 @@ from act3d_jax.errors import Act3dError
 from act3d_jax.runtime.config import load_config
 from act3d_jax.runtime.schema import Config
 
+CHECKPOINT_HELP = "a run's folder, an Orbax step, a Hugging Face folder or a hub id"
 _OVERRIDE = "--config."
 
 

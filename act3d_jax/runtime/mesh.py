@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh
+from threadpoolctl import threadpool_limits
 
 from act3d_jax.errors import Act3dError
 
@@ -20,6 +21,8 @@ def make_mesh(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] | None = No
         raise Act3dError(
             f"mesh.fsdp={fsdp} x mesh.tensor={tensor} does not divide the {count} device(s) that JAX found."
         )
+    if devices[0].platform == "cpu":
+        _use_one_blas_thread()
     shape = (count // (shards * tensor), shards, tensor)
     return jax.make_mesh(shape, (*BATCH_AXES, TENSOR_AXIS), axis_types=(AxisType.Auto,) * 3, devices=devices)
 
@@ -27,3 +30,10 @@ def make_mesh(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] | None = No
 def batch_shards(mesh: Mesh) -> int:
     """How many groups of devices work on different episodes."""
     return mesh.size // mesh.shape[TENSOR_AXIS]
+
+
+def _use_one_blas_thread() -> None:
+    """XLA hands the delta rule's small solves to SciPy's OpenBLAS, whose idle threads spin on XLA's cores."""
+    import scipy.linalg  # noqa: F401  Only a loaded library can be limited.
+
+    threadpool_limits(1, "blas")

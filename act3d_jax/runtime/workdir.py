@@ -2,7 +2,7 @@
 
 import fcntl
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ class Workdir:
         return next(found, None)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> Generator[None]:
         if not (self.path / _LOCK).exists() and not self.template.exists():
             ours = ("config.json", "metrics.jsonl", "summary.json", "checkpoints", "export", "eval")
             if taken := [name for name in ours if (self.path / name).exists()]:
@@ -85,7 +85,7 @@ class Workdir:
                 raise Act3dError(f"{self.path} is at {stage} step {done}, past {stage}.steps={steps[stage]}.")
         if self.last_step("grpo") and self.last_step("sft") != steps["sft"]:
             raise Act3dError(
-                f"GRPO in {self.path} began from SFT step {self.last_step('sft')}, so sft.steps cannot change."
+                f"GRPO in {self.path} began at SFT step {self.last_step('sft')}, so sft.steps cannot change."
             )
         write_json(self.path / "config.json", config.model_dump())
         write_json(saved, facts)

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from act3d_jax.episode.records import Question
 from act3d_jax.episode.rules import Episode
 from act3d_jax.scoring.judge import Case, Judge
 from act3d_jax.scoring.matching import exact_match
@@ -17,9 +18,9 @@ class RewardTerms(NamedTuple):
     format: float
 
 
-def ask_judge(judge: Judge, question: str, truths: tuple[str, ...], answer: str) -> Future[bool]:
+def ask_judge(judge: Judge, question: Question, answer: str) -> Future[bool]:
     if answer:
-        return judge.submit(Case(question, truths, answer))
+        return judge.submit(Case(question.text, question.answers, answer))
     wrong: Future[bool] = Future()
     wrong.set_result(False)
     return wrong

@@ -5,7 +5,11 @@ from statistics import fmean
 from typing import Any
 
 from act3d_jax.episode.records import Question
+from act3d_jax.scoring.judge import Judge
 from act3d_jax.scoring.matching import exact_match, released_match
+from act3d_jax.scoring.reward import ask_judge
+
+SCORES = "scores.json"
 
 
 def summarise(
@@ -18,3 +22,10 @@ def summarise(
         "judge": fmean(verdicts),
     }
     return {"questions": len(questions), "mean": mean}
+
+
+def score_answers(questions: Sequence[Question], answers: Sequence[str], judge: Judge) -> dict[str, Any]:
+    verdicts = [
+        ask_judge(judge, question, answer) for question, answer in zip(questions, answers, strict=True)
+    ]
+    return summarise(questions, answers, [verdict.result() for verdict in verdicts])

@@ -15,7 +15,7 @@ TURN_STEPS, FULL_CIRCLE = 2, 5
 
 
 def teach(task: Task, room: Room, rng: random.Random, max_moves: int | None = None) -> Trajectory:
-    """Each thought says what is in view. An absent piece takes a look all round."""
+    """Each thought says what is in view, and what that means for the piece. An absent piece takes a look all round."""
     camera, steps = room.start, []
     left = _bearing(camera, task.target) > 0 if task.target else rng.random() < 0.5
     turn = Action("turn_left" if left else "turn_right", TURN_STEPS)
@@ -24,11 +24,9 @@ def teach(task: Task, room: Room, rng: random.Random, max_moves: int | None = No
             (piece for piece in room.pieces if abs(_bearing(camera, piece)) < HALF_VIEW),
             key=lambda piece: -_bearing(camera, piece),
         )
-        thought = (
-            "I see "
-            + (" and ".join(f"a {piece.colour} {piece.kind}" for piece in in_view) or "nothing")
-            + "."
-        )
+        seen = " and ".join(f"a {piece.colour} {piece.kind}" for piece in in_view) or "nothing"
+        finding = task.target.colour if task.target and task.target in in_view else "not here"
+        thought = f"I see {seen}. The {task.kind} is {finding}."
         if task.target in in_view or len(steps) == FULL_CIRCLE:
             return Trajectory(task.question, tuple(steps), thought, task.question.answers[0], max_moves)
         steps.append(Step(thought, turn.label))

@@ -88,7 +88,7 @@ class Room:
 
 
 def make_room(rng: random.Random) -> Room:
-    """Pieces of different kinds stand against the walls; the camera starts near the middle, facing anywhere."""
+    """Different kinds of piece line the walls; the camera starts near the middle, facing anywhere."""
     half = (rng.uniform(2.2, 2.8), rng.uniform(2.2, 2.8))
     pieces: list[Piece] = []
     for kind in rng.sample(list(FURNITURE), PIECES_PER_ROOM):

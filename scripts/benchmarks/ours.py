@@ -35,7 +35,9 @@ class Ours:
         image = ImageGrid.fit(workload.lens, read_preprocessor(folder), IMAGE_PAD)
         allowed = ~np.isin(np.arange(abstract.architecture.text.vocab), BANNED_IDS)
         distribution = Distribution(np.float32(TEMPERATURE), allowed)
-        self.learner = Learner(load_weights(folder, abstract, mesh), self.config.grpo, distribution, image, mesh)
+        self.learner = Learner(
+            load_weights(folder, abstract, mesh), self.config.grpo, distribution, image, mesh
+        )
         self.reference = jax.jit(in_compute_type)(load_weights(folder, abstract, mesh))
 
         context = max(map(_length, workload.episodes))
@@ -68,7 +70,9 @@ class Ours:
             sampled = time.perf_counter()
         assert [len(transcript.token_ids) for transcript in transcripts] == list(map(_length, episodes))
         advantages = group_advantages(np.reshape([episode.reward for episode in episodes], (-1, GROUP_SIZE)))
-        figures = grpo_update(self.learner, self.reference, self.packer, transcripts, advantages.ravel(), self.config.grpo)
+        figures = grpo_update(
+            self.learner, self.reference, self.packer, transcripts, advantages.ravel(), self.config.grpo
+        )
         return {
             "rollout": sampled - start,
             "update": figures["seconds/scoring"] + figures["seconds/update"],
@@ -86,7 +90,9 @@ class Ours:
 
         ended: dict[int, Transcript] = {}
         plays = [play(episode) for episode in episodes]
-        cost = self.sampler.run(self.learner.model, self.learner.distribution, jax.random.key(0), plays, ended.__setitem__)
+        cost = self.sampler.run(
+            self.learner.model, self.learner.distribution, jax.random.key(0), plays, ended.__setitem__
+        )
         transcripts = [ended[number] for number in range(len(episodes))]
         return transcripts, sum(sum(transcript.model_mask) for transcript in transcripts) / cost.slot_steps
 

@@ -41,7 +41,9 @@ def test_pitfall_1_pieces_continue_the_state_and_the_convolution(model, cached):
     # Ones are decoded. Other pieces are shorter than the convolution, end off a chunk, or cross cache blocks.
     lengths = [70, 1, 1, 2, 1, 133, 3, 144, 1, 144, 27, 1]
     tokens = np.array(random_text(np.random.default_rng(0), sum(lengths)))
-    whole = jax.jit(lambda model: model(model.embed(tokens[None]), span_of([0], [len(tokens)], len(tokens))))(model)
+    whole = jax.jit(lambda model: model(model.embed(tokens[None]), span_of([0], [len(tokens)], len(tokens))))(
+        model
+    )
 
     # The slot has held another episode, which must leave no trace.
     _, cache = read(cached, cached.empty_cache(SLOTS, CAPACITY), [tokens[:-100:-1], []], [0, 0], [1, SLOTS])
@@ -49,7 +51,9 @@ def test_pitfall_1_pieces_continue_the_state_and_the_convolution(model, cached):
     for length in lengths:
         piece = tokens[start : start + length]
         if length == 1:
-            hidden, cache = advance(cached, cache, np.tile(piece, (SLOTS, 1)), span_of([0, start, 0], [0, 1, 0], 1))
+            hidden, cache = advance(
+                cached, cache, np.tile(piece, (SLOTS, 1)), span_of([0, start, 0], [0, 1, 0], 1)
+            )
         else:
             hidden, cache = read(cached, cache, [[], piece], [0, start], [SLOTS, 1])
         assert relative_error(hidden[1, :length], whole[0, start : start + length]) < 2e-5
@@ -62,7 +66,9 @@ def test_pitfall_2_padding_and_neighbours_change_nothing(cached):
 
     def two_turns(neighbour, padding):
         slots = [0, 2 if neighbour else SLOTS]
-        _, cache = read(cached, cached.empty_cache(SLOTS, CAPACITY), [first, neighbour], [0, 0], slots, padding)
+        _, cache = read(
+            cached, cached.empty_cache(SLOTS, CAPACITY), [first, neighbour], [0, 0], slots, padding
+        )
         hidden, cache = read(cached, cache, [second, neighbour], [20, len(neighbour)], slots, padding)
         return hidden[0, :5], cache
 

@@ -44,11 +44,15 @@ chunked = with_gradients(lambda *arrays: delta_chunks(*arrays[:5], STARTS, array
 recurrent = with_gradients(lambda *arrays: token_by_token(*arrays, STARTS))
 
 
-@pytest.mark.parametrize(("decay", "alike"), [(1, False), (1, True), (0.9, False), (1e-3, False), (1e-12, False)])
+@pytest.mark.parametrize(
+    ("decay", "alike"), [(1, False), (1, True), (0.9, False), (1e-3, False), (1e-12, False)]
+)
 def test_pitfall_4_chunks_match_the_recurrence_at_any_decay(decay, alike):
     """Nearly equal keys at full strength are what make a power series of the chunk's matrix overflow."""
     arrays = inputs(np.log(decay), alike)
-    for ours, plain in zip(jax.tree.leaves(chunked(*arrays)), jax.tree.leaves(recurrent(*arrays)), strict=True):
+    for ours, plain in zip(
+        jax.tree.leaves(chunked(*arrays)), jax.tree.leaves(recurrent(*arrays)), strict=True
+    ):
         np.testing.assert_allclose(ours, plain, atol=2e-4 * max(1, np.abs(plain).max()), equal_nan=False)
 
 
@@ -56,6 +60,8 @@ def test_pitfall_4_chunks_match_the_recurrence_at_any_decay(decay, alike):
 def test_one_step_matches_the_recurrence(start):
     *per_token, state = inputs(-1.0)
     out, new_state = delta_step(*(array[:, 0] for array in per_token), np.array([start]), state)
-    expected, expected_state = token_by_token(*(array[:, :1] for array in per_token), state, np.array([[start]]))
+    expected, expected_state = token_by_token(
+        *(array[:, :1] for array in per_token), state, np.array([[start]])
+    )
     assert relative_error(out, expected[:, 0]) < 1e-5
     assert relative_error(new_state, expected_state) < 1e-5

@@ -23,9 +23,14 @@ INDEX = "model.safetensors.index.json"
 
 def test_the_9b_has_the_released_tensors(qwen_files):
     with (qwen_files / "tensors.tsv").open() as table:
-        released = {row["name"]: tuple(map(int, row["shape"].split(","))) for row in csv.DictReader(table, delimiter="\t")}
+        released = {
+            row["name"]: tuple(map(int, row["shape"].split(",")))
+            for row in csv.DictReader(table, delimiter="\t")
+        }
     model = abstract_model(qwen_files)
-    assert tensor_shapes(model) == {name: shape for name, shape in released.items() if not name.startswith("mtp.")}
+    assert tensor_shapes(model) == {
+        name: shape for name, shape in released.items() if not name.startswith("mtp.")
+    }
     assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model))
     assert sum(leaf.size for leaf in jax.tree.leaves(model)) == 9_409_813_744
 
@@ -39,7 +44,9 @@ def test_other_sizes_have_the_tensors_of_transformers(qwen_files, tmp_path, size
     shutil.copyfile(qwen_files / "preprocessor_config.json", tmp_path / "preprocessor_config.json")
     with torch.device("meta"):
         reference = Qwen3_5ForConditionalGeneration(AutoConfig.from_pretrained(tmp_path))
-    assert tensor_shapes(abstract_model(tmp_path)) == {name: tuple(w.shape) for name, w in reference.named_parameters()}
+    assert tensor_shapes(abstract_model(tmp_path)) == {
+        name: tuple(w.shape) for name, w in reference.named_parameters()
+    }
 
 
 def test_the_9b_is_spread_evenly_over_the_mesh(qwen_files):
@@ -55,13 +62,21 @@ def test_the_9b_is_spread_evenly_over_the_mesh(qwen_files):
 
 @pytest.fixture
 def released(random_model, tmp_path):
-    """Laid out like the release: mixed dtypes, a draft head, oddly named shards and no safetensors metadata."""
-    folder = shutil.copytree(random_model, tmp_path / "released", ignore=shutil.ignore_patterns("model.*", "generation*"))
+    """Like the release: mixed dtypes, a draft head, oddly named shards and no safetensors metadata."""
+    folder = shutil.copytree(
+        random_model, tmp_path / "released", ignore=shutil.ignore_patterns("model.*", "generation*")
+    )
     tensors = load_file(random_model / "model.safetensors")
     tensors["mtp.fc.weight"] = np.random.default_rng(0).normal(size=(32, 64))
     keep_float32 = ("A_log", "linear_attn.norm.weight")
-    tensors = {name: array if name.endswith(keep_float32) else array.astype(jnp.bfloat16) for name, array in tensors.items()}
-    files = {name: f"model.safetensors-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(tensors)}
+    tensors = {
+        name: array if name.endswith(keep_float32) else array.astype(jnp.bfloat16)
+        for name, array in tensors.items()
+    }
+    files = {
+        name: f"model.safetensors-0000{number % 2 + 1}-of-00002.safetensors"
+        for number, name in enumerate(tensors)
+    }
     for file in set(files.values()):
         save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
     total = sum(array.nbytes for array in tensors.values())
@@ -75,10 +90,15 @@ def test_pitfall_24_import_then_export_returns_the_same_files(released, tmp_path
     write_template(released, tmp_path / "template")
     export(load(released, mesh_of(2, 2)), tmp_path / "template", output, stop_ids=(7, 5))
 
-    assert {file.name for file in output.iterdir()} == {file.name for file in released.iterdir()} | {"generation_config.json"}
+    assert {file.name for file in output.iterdir()} == {file.name for file in released.iterdir()} | {
+        "generation_config.json"
+    }
     for file in released.iterdir():
         if file.suffix == ".safetensors":
-            before, after = ({n: (a.dtype, a.shape, a.tobytes()) for n, a in load_file(f).items()} for f in (file, output / file.name))
+            before, after = (
+                {n: (a.dtype, a.shape, a.tobytes()) for n, a in load_file(f).items()}
+                for f in (file, output / file.name)
+            )
             assert after == before
         elif file.name == INDEX:
             assert json.loads((output / INDEX).read_text()) == json.loads(file.read_text())

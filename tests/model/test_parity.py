@@ -21,7 +21,9 @@ RELEASED_PATTERN = (["linear_attention"] * 3 + ["full_attention"]) * 2
 def mixed_episode():
     """Images of three shapes between texts; 131 tokens, which is no whole number of chunks."""
     rng = np.random.default_rng(0)
-    pieces = [[*random_text(rng, 9), START, *[PAD] * grid.tokens, END, *random_text(rng, 25)] for grid in GRIDS]
+    pieces = [
+        [*random_text(rng, 9), START, *[PAD] * grid.tokens, END, *random_text(rng, 25)] for grid in GRIDS
+    ]
     pieces[-1].pop()
     positions, first = [], 0
     for piece, grid in zip(pieces, GRIDS, strict=True):
@@ -56,7 +58,9 @@ def test_logits_and_gradients_match_transformers(tmp_path, tied, text):
     gradient, logits = jax.jit(jax.grad(loss, has_aux=True))(load(folder))
 
     reference = models.load_reference(folder)
-    expected = reference(**models.reference_inputs(reference, folder, tokens[0], frames), use_cache=False).logits[0]
+    expected = reference(
+        **models.reference_inputs(reference, folder, tokens[0], frames), use_cache=False
+    ).logits[0]
     (expected * torch.from_numpy(probe)).sum().backward()
     assert relative_error(logits, expected.detach()) < 1e-4
     assert_gradients_match(gradient, reference, tmp_path)
@@ -73,7 +77,7 @@ def test_pitfall_5_every_layer_matches_with_random_norm_weights(random_model):
     def layer_outputs(model):
         x, span = embed(model, tokens, positions, frames)
         layers = [jax.tree.map(lambda a, n=n: a[n // 2], model.layers[n % 2]) for n in range(4)]
-        return [x := layer(x, span)[0] for layer in layers]  # noqa: F841
+        return [x := layer(x, span)[0] for layer in layers]
 
     for ours, theirs in zip(layer_outputs(load(random_model)), expected, strict=True):
         assert relative_error(ours, theirs) < 1e-5

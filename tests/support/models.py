@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import torch
+from PIL import Image
 from transformers import AutoImageProcessor, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 from act3d_jax.episode.images import ImageGrid
@@ -72,8 +73,12 @@ def write_random_model(folder, tied=False, **text):
         if name.endswith("A_log"):
             torch.nn.init.uniform_(weight, -5, -2)
         else:
-            plain_scale = weight.ndim == 1 and name.endswith("weight") and ("visual" in name or "attn.norm" in name)
-            torch.nn.init.normal_(weight, float(plain_scale), 0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5)
+            plain_scale = (
+                weight.ndim == 1 and name.endswith("weight") and ("visual" in name or "attn.norm" in name)
+            )
+            torch.nn.init.normal_(
+                weight, float(plain_scale), 0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5
+            )
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     return folder
@@ -89,14 +94,18 @@ def copy_real_files(qwen_files, folder):
 
 
 def load_reference(folder):
-    model, report = Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = Qwen3_5ForConditionalGeneration.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     assert not any(report.values()), report
     return model
 
 
 def reference_inputs(model, folder, token_ids, frames):
     ids = torch.tensor([list(token_ids)])
-    pixels = AutoImageProcessor.from_pretrained(folder)([np.array(frame) for frame in frames], return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(folder)(
+        [np.array(frame) for frame in frames], return_tensors="pt"
+    )
     return {"input_ids": ids, "mm_token_type_ids": (ids == model.config.image_token_id).int(), **pixels}
 
 
@@ -107,6 +116,20 @@ def reference_logprobs(model, folder, transcript, temperature, banned):
     logits = model(**inputs, use_cache=False, logits_to_keep=places - 1).logits[0] / temperature
     logits = logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -torch.inf)
     return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, places, None])[:, 0]
+
+
+def assert_replays_in_transformers(folder, output, rows):
+    """Rows of an `episodes.jsonl` in `output`, against the model in `folder`."""
+    model = load_reference(folder)
+    for row in rows:
+        frames = [Image.open(output / path) for path in row["frames"]]
+        assert len(frames) == len(row["actions"]) + 1
+        transcript = Transcript(row["token_ids"], row["model_mask"], row["logprobs"], frames)
+        with torch.no_grad():
+            expected = reference_logprobs(model, folder, transcript, row["temperature"], row["banned_ids"])
+        np.testing.assert_allclose(
+            np.array(row["logprobs"])[np.array(row["model_mask"]) == 1], expected, atol=2e-3
+        )
 
 
 def random_frame(rng, shape=GRID.frame_shape):
