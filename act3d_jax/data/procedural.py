@@ -24,7 +24,7 @@ def write_training_rooms(root: Path, seed: int, rooms: int) -> tuple[Path, Path]
         with atomic_folder(target) as folder:
             rng = random.Random(f"train {seed}")
             trajectories = [
-                teach(task, room, rng, rng.choice((0, 0, 1, 2)) if rng.random() < STOPPED_SHARE else None)
+                teach(task, room, rng.choice((0, 0, 1, 2)) if rng.random() < STOPPED_SHARE else None)
                 for room, colours, existence in _rooms(folder, rooms, rng)
                 for task in colours + existence
             ]

@@ -102,7 +102,7 @@ def _phrases(prompts: Prompts) -> list[str]:
     rng = random.Random(0)
     for room in [make_room(rng) for _ in range(50)]:
         for task in chain(*make_tasks(room, "", "", rng)):
-            trajectory = teach(task, room, rng)
+            trajectory = teach(task, room)
             texts += ["\n" + prompts.ask(task.question.text, room.bounds), trajectory.answer]
             texts.append(f"{trajectory.thought}\n</think>\n\n")
             for step in trajectory.steps:

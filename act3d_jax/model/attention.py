@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.architecture import TextShape
 from act3d_jax.model.layers import OffsetRMSNorm, linear, rotate
-from act3d_jax.model.sharding import constrain
+from act3d_jax.model.sharding import constrain, in_step
 from act3d_jax.model.span import Span
 
 type Queries = Float[Array, "batch kv_head group time size"]
@@ -130,7 +130,7 @@ def _attend_cached(q: Queries, cache: KeyValueCache, span: Span) -> Queries:
         total = rescale * total + weights.sum(axis=-1, keepdims=True)
         return new_peak, total, rescale * out + _weigh(weights, read(cache.values, start))
 
-    blocks = jnp.max(jnp.where(span.valid, span.index, 0)) // block + 1
+    blocks = in_step(jnp.max(jnp.where(span.valid, span.index, 0))) // block + 1
     per_query = (*q.shape[:-1], 1)
     start = (jnp.full(per_query, MASKED, jnp.float32), jnp.zeros(per_query), jnp.zeros(q.shape))
     _, total, out = jax.lax.fori_loop(0, blocks, add_block, start)

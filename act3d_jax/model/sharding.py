@@ -51,3 +51,12 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     if mesh.size <= 1 or not mesh.auto_axes:
         return array
     return jax.lax.with_sharding_constraint(array, partition(array.shape, axes, mesh, TRAINING))
+
+
+def in_step(value: jax.Array) -> jax.Array:
+    """For a value that steers a rollout's control flow: its maximum over the batch shards, if they must agree.
+
+    They must once layers are split over a tensor axis, because some collectives wait for every device.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.lax.pmax(value, mesh.manual_axes) if mesh.manual_axes and mesh.auto_axes else value

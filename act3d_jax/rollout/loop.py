@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from act3d_jax.model.distribution import Distribution
 from act3d_jax.model.inputs import place_tokens
 from act3d_jax.model.qwen import Cache, CachedQwen35
+from act3d_jax.model.sharding import in_step
 from act3d_jax.model.span import Span
 from act3d_jax.rollout.layout import LoopLayout
 from act3d_jax.rollout.messages import FINISHED, NO_TOKEN, READ, Reading, Report
@@ -42,7 +43,7 @@ def play_episodes(
     def read_next(carry: tuple[Slots, Array]) -> tuple[Slots, Array]:
         # The flag is passed only so that each fetch depends on the call before it, which fixes their order.
         reading = fetch(carry[1])
-        return _read(model, carry[0], reading, layout), reading.more
+        return _read(model, carry[0], reading, layout), in_step(reading.more)
 
     def round_trip(carry: tuple[Slots, Array, Array]) -> tuple[Slots, Array, Array]:
         slots, status, steps = carry
@@ -50,12 +51,12 @@ def play_episodes(
             lambda carry: carry[1] > 0, read_next, (slots, jnp.int32(status == READ))
         )
         slots, report, taken = _decode(model, distribution, key, slots, layout)
-        return slots, poll(report), steps + taken
+        return slots, in_step(poll(report)), steps + taken
 
     zeros = jnp.zeros(layout.slots, jnp.int32)
     hidden = jnp.zeros((layout.slots, model.ends.architecture.text.width), model.ends.dtype)
     slots = Slots(model.empty_cache(layout.slots, layout.capacity), hidden, zeros, zeros, zeros, zeros)
-    start = (slots, poll(_empty_report(slots, layout)), jnp.int32(0))
+    start = (slots, in_step(poll(_empty_report(slots, layout))), jnp.int32(0))
     return jax.lax.while_loop(lambda carry: carry[1] != FINISHED, round_trip, start)[2]
 
 
@@ -70,7 +71,7 @@ def _read(model: CachedQwen35, slots: Slots, reading: Reading, layout: LoopLayou
             reading.tokens, model.ends.visual(reading.frames[:, None])[:, 0], feature_index
         )
 
-    x = jax.lax.cond(jnp.any(feature_index >= 0), with_frames, lambda: model.ends.embed(reading.tokens))
+    x = jax.lax.cond(in_step(feature_index.max()) >= 0, with_frames, lambda: model.ends.embed(reading.tokens))
     hidden, cache = model(x, Span(positions + first[:, None, None], index, valid, reading.slots), slots.cache)
 
     def put(old: Array, new: Array) -> Array:
@@ -110,7 +111,7 @@ def _decode(
         return slots, Report(drawn, report.logprobs.at[number].set(logprobs), remaining), number + 1
 
     def unfinished(carry: tuple[Slots, Report, Array]) -> Array:
-        return (carry[2] < layout.poll_tokens) & jnp.any(carry[0].remaining > 0)
+        return (carry[2] < layout.poll_tokens) & (in_step(carry[0].remaining.max()) > 0)
 
     return jax.lax.while_loop(unfinished, step, (slots, _empty_report(slots, layout), jnp.int32(0)))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Float, Int, UInt8
 
 NO_TOKEN = -1
-FINISHED, DECODE, READ = 0, 1, 2  # The host's answer to a poll.
+FINISHED, DECODE, READ = 0, 1, 2  # Answers to a poll. Shards in step follow the highest.
 
 
 class Report(NamedTuple):

@@ -77,7 +77,7 @@ class Sampler:
         return jax.lax.with_sharding_constraint(cached, shardings(cached, self._mesh, DECODING))
 
     def _on_every_shard(self, model: CachedQwen35, distribution: Distribution, key: jax.Array) -> jax.Array:
-        # Batch shards share nothing, so each runs its own loop. The compiler lays out the tensor axis.
+        # Each batch shard runs its own loop, and the compiler lays out the tensor axis.
         manual = set(BATCH_AXES) if self._mesh.shape[TENSOR_AXIS] > 1 else set(self._mesh.axis_names)
 
         @jax.shard_map(

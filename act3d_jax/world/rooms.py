@@ -1,10 +1,11 @@
-"""Seeded furnished rooms, built from coloured boxes."""
+"""Seeded furnished rooms on two storeys, built from coloured boxes."""
 
 from __future__ import annotations
 
 import math
 import random
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,9 @@ from act3d_jax.world.camera import Bounds, Box, Camera
 
 type Colour = tuple[int, int, int]
 
-HEIGHT = 2.6
-PIECES_PER_ROOM = 4
+HEIGHT = 2.4  # Of a storey.
+STOREYS, PIECES_PER_STOREY = 2, 3
+BACK_WALL = -0.4  # The camera starts at y = 0.
 COLOURS: dict[str, Colour] = {
     "red": (215, 40, 40),
     "green": (40, 170, 60),
@@ -46,6 +48,8 @@ FURNITURE: dict[str, list[Box]] = {
         (0, 0.3, 1.4, 0.44, 0.44, 0.32),
     ],
     "picture": [(0, 0.03, 1.45, 1.0, 0.06, 0.6)],
+    "cabinet": [(0, 0.22, 0.45, 0.7, 0.44, 0.9)],
+    "clock": [(0, 0.04, 1.6, 0.36, 0.08, 0.36)],
 }
 
 _CUBE = trimesh.creation.box()
@@ -58,6 +62,7 @@ _SHADES = np.abs(_CUBE.face_normals) @ (0.85, 0.72, 1.0)
 class Piece:
     kind: str
     colour: str
+    storey: int
     parts: tuple[Box, ...]
     box: Box
 
@@ -72,9 +77,10 @@ class Room:
 
     def save(self, path: Path) -> None:
         width, depth, _ = self.bounds.extents
+        middle, levels = BACK_WALL + depth / 2, [storey * HEIGHT for storey in range(STOREYS)]
         boxes = [
-            ((0, 0, HEIGHT / 2, width, depth, HEIGHT), self.wall_colour),
-            ((0, 0, 0.005, width, depth, 0.01), self.floor_colour),
+            ((0, middle, STOREYS * HEIGHT / 2, width, depth, STOREYS * HEIGHT), self.wall_colour),
+            *(((0, middle, level, width, depth, 0.02), self.floor_colour) for level in levels),
             *((part, COLOURS[piece.colour]) for piece in self.pieces for part in piece.parts),
         ]
         shapes, colours = (np.array(column) for column in zip(*boxes, strict=True))
@@ -88,39 +94,40 @@ class Room:
 
 
 def make_room(rng: random.Random) -> Room:
-    """Different kinds of piece line the walls; the camera starts near the middle, facing anywhere."""
-    half = (rng.uniform(2.2, 2.8), rng.uniform(2.2, 2.8))
+    """The camera starts downstairs with its back to one wall, facing right. Pieces line the other walls."""
+    half_width, far = rng.uniform(2.4, 2.8), rng.uniform(2.5, 2.9)
+    kinds = rng.sample(list(FURNITURE), STOREYS * PIECES_PER_STOREY)
     pieces: list[Piece] = []
-    for kind in rng.sample(list(FURNITURE), PIECES_PER_ROOM):
-        piece = _place(kind, half, rng)
-        while any(_crowds(piece.box, other.box) for other in pieces):
-            piece = _place(kind, half, rng)
-        pieces.append(piece)
-    eye = (rng.uniform(-0.2, 0.2), rng.uniform(-0.2, 0.2), 1.4)
-    heading = rng.uniform(0, math.tau)
-    start = Camera(eye, (eye[0] + math.cos(heading), eye[1] + math.sin(heading), eye[2] - 0.25))
+    for storey in range(STOREYS):
+        while True:
+            placed = [_place(kind, storey, half_width, far, rng) for kind in kinds[storey::STOREYS]]
+            if not any(_crowds(a.box, b.box) for a, b in combinations(placed, 2)):
+                break
+        pieces += placed
+    eye = (rng.uniform(-0.3, 0.3), 0.0, 1.4)
+    heading = math.radians(rng.uniform(25, 35))
+    start = Camera(eye, (eye[0] + math.cos(heading), math.sin(heading), eye[2] - 0.22))
     wall, floor = rng.randint(205, 240), rng.randint(140, 170)
-    bounds = Bounds((-half[0], -half[1], 0.0), (half[0], half[1], HEIGHT))
+    bounds = Bounds((-half_width, BACK_WALL, 0.0), (half_width, far, STOREYS * HEIGHT))
     return Room(bounds, start, tuple(pieces), (wall, wall - 4, wall - 12), (floor, floor - 18, floor - 38))
 
 
-def _place(kind: str, half: tuple[float, float], rng: random.Random) -> Piece:
-    axis, side, scale = rng.randrange(2), rng.choice((-1, 1)), rng.uniform(0.92, 1.08)
-    middle = rng.uniform(-1, 1) * (half[1 - axis] - 0.9)
+def _place(kind: str, storey: int, half_width: float, far: float, rng: random.Random) -> Piece:
+    side, scale = rng.choice((-1, 0, 0, 1)), rng.uniform(0.92, 1.08)  # Zero is the far wall.
+    middle = rng.uniform(0.45, far - 0.9) if side else rng.uniform(-1, 1) * (half_width - 0.9)
     parts = []
     for part in FURNITURE[kind]:
         along, out, up, length, thickness, height = (value * scale for value in part)
-        across, along = side * (half[axis] - out), middle + along
-        parts.append(
-            (along, across, up, length, thickness, height)
-            if axis
-            else (across, along, up, thickness, length, height)
-        )
+        along, up = middle + along, storey * HEIGHT + up
+        if side:
+            parts.append((side * (half_width - out), along, up, thickness, length, height))
+        else:
+            parts.append((along, far - out, up, length, thickness, height))
     low = [min(part[n] - part[n + 3] / 2 for part in parts) for n in range(3)]
     high = [max(part[n] + part[n + 3] / 2 for part in parts) for n in range(3)]
     x, y, z = ((a + b) / 2 for a, b in zip(low, high, strict=True))
     box = (x, y, z, high[0] - low[0], high[1] - low[1], high[2] - low[2])
-    return Piece(kind, rng.choice(list(COLOURS)), tuple(parts), box)
+    return Piece(kind, rng.choice(list(COLOURS)), storey, tuple(parts), box)
 
 
 def _crowds(a: Box, b: Box) -> bool:

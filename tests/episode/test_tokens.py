@@ -102,7 +102,7 @@ def test_pitfall_7_an_observation_is_whole_or_absent_at_every_budget(environment
         assert len(transcript.token_ids) - len(cues[0].tokens) <= budget
         assert episode.answer == ("blue" if episode.stop_reason == "tokens" else "red")
         # A turn that was cut short is closed, and is no format error.
-        assert transcript.token_ids.count(END_OF_TURN) == 1 + 2 * len(cues)
+        assert transcript.token_ids[:-1].count(END_OF_TURN) == 2 * len(cues)
         assert not episode.format_error
         outcomes.add((episode.stop_reason, len(episode.actions)))
     assert outcomes == {("tokens", 0), ("tokens", 1), ("answer", 1)}

@@ -26,7 +26,7 @@ def test_the_teachers_last_view_shows_the_piece_in_the_answers_colour(tmp_path):
     for room in [make_room(rng) for _ in range(40)]:
         furnished = scene(room)
         for task in make_tasks(room, "room", "", rng)[0]:
-            trajectory, camera = teach(task, room, rng), room.start
+            trajectory, camera = teach(task, room), room.start
             for step in trajectory.steps:
                 camera = camera.move(step.action)
             without = scene(
@@ -44,7 +44,7 @@ def test_answers_are_balanced_and_most_need_a_move():
     rng, answers, moved = random.Random(1), Counter(), []
     for room in [make_room(rng) for _ in range(300)]:
         for task in chain(*make_tasks(room, "room", "", rng)):
-            trajectory = teach(task, room, rng)
+            trajectory = teach(task, room)
             assert (trajectory.answer == "no") == all(piece.kind != task.kind for piece in room.pieces)
             answers[trajectory.answer] += 1
             moved.append(bool(trajectory.steps))
