@@ -19,6 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     import jax
 
+    # Nothing is computed, so the weights stay off the accelerators, which a run may be using.
+    jax.config.update("jax_platforms", "cpu")
+
     from act3d_jax.episode.chat import load_tokenizer, stop_ids
     from act3d_jax.learning.checkpoints import Checkpoint
     from act3d_jax.model.exporting import export, write_template
@@ -26,8 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     checkpoint = Checkpoint.find(flags.checkpoint)
     stops = stop_ids(load_tokenizer(checkpoint.files))
-    # Nothing is computed, so the weights stay off the accelerators, which a run may be using.
-    model = checkpoint.load(ModelSettings(dtype="float32"), make_mesh(devices=jax.devices("cpu")[:1]))
+    model = checkpoint.load(ModelSettings(dtype="float32"), make_mesh())
     with TemporaryDirectory() as scratch:
         template = Path(scratch) / "template"
         write_template(checkpoint.files, template)

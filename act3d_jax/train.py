@@ -42,7 +42,9 @@ def train(config: Config) -> None:
         if problems:
             raise Act3dError("\n".join(problems))
 
-        if config.model.path:
+        if run.last_step("sft"):  # From here on, the run holds all that it needs of the base model.
+            base = Checkpoint(run.template, run.last_checkpoint("sft"))
+        elif config.model.path:
             base = Checkpoint.find(config.model.path)
         else:
             base = Checkpoint(write_scratch_model(run.path / "data", config.seed, prompts))

@@ -6,6 +6,8 @@ import pytest
 
 # Enough for a 2x2 mesh. Commands that tests start in other processes still see one.
 jax.config.update("jax_num_cpu_devices", 4)
+# These models are so small that compiling them takes far longer than running them.
+jax.config.update("jax_disable_most_optimizations", True)
 
 SHARED = Path(os.environ.get("ACT3D_SHARED", Path(__file__).parents[2] / "shared"))
 
@@ -47,13 +49,3 @@ def room_questions(tmp_path_factory):
     from act3d_jax.data.readers import read_questions
 
     return read_questions(write_eval_rooms(tmp_path_factory.mktemp("rooms"), seed=7, rooms=12))
-
-
-@pytest.fixture(scope="session")
-def short_run(tmp_path_factory):
-    """A quickstart run that is just long enough for its policy to move and answer."""
-    from tests.support.commands import SHORT_RUN, command
-
-    workdir = tmp_path_factory.mktemp("short") / "run"
-    command("train", *SHORT_RUN, f"--workdir={workdir}")
-    return workdir

@@ -33,6 +33,16 @@ FIGURES = {
 }
 
 
+@pytest.fixture(scope="module")
+def short_run(tmp_path_factory):
+    """A quickstart run that is just long enough for its policy to move and answer."""
+    folder = tmp_path_factory.mktemp("short")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))  # For the later commands.
+        command("train", *SHORT_RUN, f"--workdir={folder}/run")
+        yield folder / "run"
+
+
 def weights(folder):
     return flat(load_file(folder / "model.safetensors"))
 
@@ -87,6 +97,7 @@ def test_a_killed_run_resumes_to_the_same_losses_and_weights(short_run, tmp_path
     assert not (tmp_path / "checkpoints/sft/120").exists()
     # Stopping in GRPO as well shows that its reference policy and optimizer come back.
     command("train", *arguments, *settings(grpo__steps=2))
+    shutil.rmtree(tmp_path / "data/model-seed0")  # The run no longer needs its base model.
     command("train", *arguments)
     assert losses(tmp_path) == losses(short_run)
     np.testing.assert_array_equal(weights(tmp_path / "export"), weights(short_run / "export"))
@@ -120,6 +131,7 @@ def test_pitfall_13_a_failing_judge_stops_the_run_before_any_update(short_run, t
     assert "grpo:" in printed and judge.url in printed.splitlines()[-1]
     assert losses(run)[-1][:2] == ("sft", 120)
     assert not list(run.glob("checkpoints/grpo/*"))
+    assert json.loads((run / "summary.json").read_text()).keys() == {"sft"}, "the old figures are outdated"
 
 
 def test_evaluated_episodes_replay_in_transformers_on_the_export(short_run, tmp_path):

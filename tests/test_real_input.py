@@ -106,7 +106,10 @@ def test_the_paper_config_trains_evaluates_and_exports(real_files, sample_scenes
     # Pitfall 24: the export's files are the base's, and it gives transformers the same probabilities.
     export = run / "export"
     for file in base.iterdir():
-        assert ((export / file.name).read_bytes() == file.read_bytes()) == (file.suffix != ".safetensors")
+        assert ((export / file.name).read_bytes() == file.read_bytes()) == (
+            file.stem not in ("model", "generation_config")
+        )
+    assert json.loads((export / "generation_config.json").read_text())["eos_token_id"] == [248046, 248044]
     assert AutoProcessor.from_pretrained(export).image_token_id == 248056
     questions = [f"--questions={tmp_path}/data/annotations/rl_train.parquet", *settings(judge__kind="rule")]
     command("evaluate", *config, *questions, f"--checkpoint={export}", f"--output={scores}", "--save_frames")

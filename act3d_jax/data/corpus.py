@@ -37,7 +37,9 @@ def load_corpus(config: Config) -> Corpus:
     use_sft, use_grpo = config.sft.steps != 0, config.grpo.steps != 0
     sft_file, grpo_file, eval_file = root / config.data.sft, root / config.data.grpo, _eval_file(config, root)
     if config.procedural.rooms:
-        sft_file, grpo_file = write_training_rooms(root, config.seed, config.procedural.rooms)
+        sft_file, grpo_file = write_training_rooms(
+            root, config.seed, config.procedural.rooms, config.procedural.route
+        )
     read_grpo = use_grpo or not eval_file
     _require_files(
         {
@@ -47,8 +49,8 @@ def load_corpus(config: Config) -> Corpus:
         }
     )
 
-    sft = _from_source(read_trajectories(sft_file, root), config.data.source) if use_sft else []
-    grpo = _from_source(read_questions(grpo_file, root), config.data.source) if read_grpo else []
+    sft = read_trajectories(sft_file, root, config.data.source) if use_sft else []
+    grpo = read_questions(grpo_file, root, config.data.source) if read_grpo else []
     held_out = read_questions(eval_file, root) if eval_file else _hold_out(grpo)
     if not eval_file:
         scenes = {question.mesh_path for question in held_out}
@@ -74,7 +76,7 @@ def load_eval_questions(config: Config, file: Path | None, scratch: Path) -> lis
     if file := file or _eval_file(config, root):
         return _at_most(read_questions(file, root), config.eval.limit)
     _require_files({"data.grpo": root / config.data.grpo})
-    questions = _from_source(read_questions(root / config.data.grpo, root), config.data.source)
+    questions = read_questions(root / config.data.grpo, root, config.data.source)
     return _at_most(_hold_out(questions), config.eval.limit)
 
 
@@ -99,16 +101,6 @@ def _at_most(questions: Sequence[Question], limit: int | None) -> list[Question]
     """A fixed random choice, in file order: the first rows of a file often share a few scenes."""
     chosen = random.Random(0).sample(range(len(questions)), min(limit or len(questions), len(questions)))
     return [questions[number] for number in sorted(chosen)]
-
-
-def _from_source[Record: (Question, Trajectory)](records: list[Record], source: str) -> list[Record]:
-    sources = [(record.question if isinstance(record, Trajectory) else record).source for record in records]
-    chosen = [record for record, name in zip(records, sources, strict=True) if source.lower() in name.lower()]
-    if not chosen:
-        raise Act3dError(
-            f"No row's source contains data.source={source!r}. The rows have {sorted(set(sources))}."
-        )
-    return chosen
 
 
 def _hold_out(questions: Sequence[Question]) -> list[Question]:

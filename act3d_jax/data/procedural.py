@@ -17,17 +17,17 @@ QUESTIONS, TRAJECTORIES = "questions.jsonl", "trajectories.jsonl"
 STOPPED_SHARE = 0.04
 
 
-def write_training_rooms(root: Path, seed: int, rooms: int) -> tuple[Path, Path]:
+def write_training_rooms(root: Path, seed: int, rooms: int, route: str = "direct") -> tuple[Path, Path]:
     """The trajectory file and the question file. Rooms that were written before are kept."""
-    target = root / f"train-seed{seed}-{rooms}"
+    target = root / f"train-seed{seed}-{rooms}-{route}"
     if not target.exists():
         with atomic_folder(target) as folder:
             rng = random.Random(f"train {seed}")
-            trajectories = [
-                teach(task, room, rng.choice((0, 0, 1, 2)) if rng.random() < STOPPED_SHARE else None)
-                for room, colours, existence in _rooms(folder, rooms, rng)
-                for task in colours + existence
-            ]
+            trajectories = []
+            for room, colours, existence in _rooms(folder, rooms, rng):
+                for task in colours + existence:
+                    max_moves = rng.choice((0, 0, 1, 2)) if rng.random() < STOPPED_SHARE else None
+                    trajectories.append(teach(task, room, max_moves, direct=route == "direct"))
             write_jsonl(folder / TRAJECTORIES, trajectories)
             write_jsonl(folder / QUESTIONS, (trajectory.question for trajectory in trajectories))
     return target / TRAJECTORIES, target / QUESTIONS

@@ -18,8 +18,9 @@ from act3d_jax.errors import Act3dError
 __all__ = ["read_questions", "read_trajectories", "require_meshes", "write_jsonl"]
 
 
-def read_questions(path: Path, root: Path | None = None) -> list[Question]:
-    file = _DataFile(path, root)
+def read_questions(path: Path, root: Path | None = None, source: str = "") -> list[Question]:
+    """With `source`, only the rows whose source contains it."""
+    file = _DataFile(path, root, source)
     # The release mixes several sources, and may number each from zero.
     indices = [str(row["index"]) for row in file.rows.values() if is_rl_row(row)]
     source_in_qid = len(set(indices)) < len(indices)
@@ -38,9 +39,9 @@ def read_questions(path: Path, root: Path | None = None) -> list[Question]:
     return questions
 
 
-def read_trajectories(path: Path, root: Path | None = None) -> list[Trajectory]:
+def read_trajectories(path: Path, root: Path | None = None, source: str = "") -> list[Trajectory]:
     """Several trajectories may share a qid."""
-    file = _DataFile(path, root)
+    file = _DataFile(path, root, source)
 
     def convert(row: Row) -> Trajectory:
         if is_sft_row(row):
@@ -70,12 +71,21 @@ def write_jsonl(path: Path, records: Iterable[Question | Trajectory]) -> None:
     unfinished.replace(path)
 
 
+def _source(row: Row) -> str:
+    return str(row.get("data_source") or row.get("src") or row.get("source", ""))
+
+
 class _DataFile:
     """A file's rows, and the places where what they refer to is looked up."""
 
-    def __init__(self, path: Path, root: Path | None) -> None:
+    def __init__(self, path: Path, root: Path | None, source: str) -> None:
         self.path = absolute(path)
-        self.rows = read_rows(self.path)
+        rows = read_rows(self.path)
+        # Chosen before they are converted, because other sources' rows may need files that the user lacks.
+        self.rows = {place: row for place, row in rows.items() if source.lower() in _source(row).lower()}
+        if not self.rows:
+            found = sorted(set(map(_source, rows.values())))
+            raise Act3dError(f"No source in {self.path} contains data.source={source!r}. It has {found}.")
         folder = self.path.parent
         root = folder if root is None else absolute(root)
         self.mmscan = MMScan(root)

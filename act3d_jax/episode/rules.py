@@ -56,7 +56,9 @@ class Episode:
         turn = parse_turn(self.turns[-1])
         if forced:
             return self._finish(turn)
-        self.format_error |= not (turn.closed_thought or cut_short)
+        if cut_short and "</think>" not in text:  # Whatever tags it holds are part of the thought.
+            return self._force("tokens")
+        self.format_error |= not turn.closed_thought
         if turn.answer is not None and not turn.called:
             self.format_error |= not is_real_thought(turn.thought)
             return self._finish(turn)

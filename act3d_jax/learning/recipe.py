@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,7 +37,10 @@ def run_recipe(arena: Arena, corpus: Corpus, base: Checkpoint, run: Workdir) -> 
         "grpo": _step_count(config.grpo, len(corpus.grpo), config.grpo.prompts),
     }
     records = {"sft": corpus.sft, "grpo": corpus.grpo}
-    run.begin(config, steps, {stage: fingerprint(records[stage]) for stage in STAGES if steps[stage]})
+    facts = {f"{stage}.data": fingerprint(records[stage]) for stage in STAGES if steps[stage]}
+    if base.step and not steps["sft"]:  # Another run may have trained on since it became the reference.
+        facts["grpo.reference"] = str(base.step)
+    run.begin(config, steps, facts)
     if not run.last_checkpoint(*STAGES):
         write_template(base.files, run.template)
 
@@ -56,6 +60,7 @@ def run_recipe(arena: Arena, corpus: Corpus, base: Checkpoint, run: Workdir) -> 
     summary = _Summary(arena, corpus, run)
     for stage, run_steps, initial in (("sft", sft, ()), ("grpo", grpo, ("sft",))):
         if run.last_step(stage) < steps[stage]:
+            summary.forget_from(stage)
             train_stage(stage, run_steps, steps[stage], latest(*initial), arena, run)
         if steps[stage]:
             summary.evaluate(stage, latest(stage))
@@ -78,12 +83,16 @@ class _Summary:
         self._path = run.path / "summary.json"
         self._entries: dict[str, Any] = json.loads(self._path.read_bytes()) if self._path.exists() else {}
 
+    def forget_from(self, stage: str) -> None:
+        """Training `stage` outdates its entry and all later ones, even if it ends at the same step."""
+        earlier = STAGES[: STAGES.index(stage)]
+        self._entries = {name: entry for name, entry in self._entries.items() if name in earlier}
+        write_json(self._path, self._entries)
+
     def evaluate(self, name: str, checkpoint: Checkpoint) -> None:
         config = self._arena.config
         conditions = {
-            "checkpoint": str(
-                checkpoint.step.relative_to(self._run.path) if checkpoint.step else checkpoint.files
-            ),
+            "checkpoint": os.path.relpath(checkpoint.step or checkpoint.files, self._run.path),
             "questions": fingerprint(self._questions),
             "temperature": config.eval.temperature,
             "judge": f"{config.judge.kind} {config.judge.model}".strip(),

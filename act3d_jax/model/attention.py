@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.architecture import TextShape
-from act3d_jax.model.layers import OffsetRMSNorm, linear, rotate
+from act3d_jax.model.layers import OffsetRMSNorm, linear, rotate, wide_matmul
 from act3d_jax.model.sharding import constrain, in_step
 from act3d_jax.model.span import Span
 
 type Queries = Float[Array, "batch kv_head group time size"]
 type Keys = Float[Array, "batch kv_head time size"]
 
+ATTENDED = "attended"
 CACHE_BLOCK = 256
 MIN_QUERY_BLOCK, MAX_QUERY_BLOCKS = 512, 16
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
@@ -57,7 +59,7 @@ class GatedAttention(nnx.Module):
         k = rotate(self.k_norm(self.k_proj(x).reshape(batch, time, kv_heads, size)), angles)
         v = self.v_proj(x).reshape(k.shape)
         if cache is None:
-            out = _attend_packed(q, k.swapaxes(1, 2), v.swapaxes(1, 2), span.index)
+            out = checkpoint_name(_attend_packed(q, k.swapaxes(1, 2), v.swapaxes(1, 2), span.index), ATTENDED)
         else:
             cache = KeyValueCache(_write(cache.keys, k, span), _write(cache.values, v, span))
             out = _attend_cached(q, cache, span)
@@ -75,13 +77,15 @@ def _mrope_angles(positions: Int[Array, "batch time 3"], shape: TextShape) -> Fl
 
 def _scores(q: Queries, k: Keys, visible: Array) -> Array:
     # A group's heads are laid end to end, so that each product is a plain matrix product.
-    scores = jnp.matmul(q.reshape(*q.shape[:2], -1, q.shape[-1]), k.mT, preferred_element_type=jnp.float32)
+    flat = q.reshape(*q.shape[:2], -1, q.shape[-1])
+    # The second operand gets transposed in memory, so in decoding that had better be the few queries.
+    scores = wide_matmul(k, flat.mT).mT if q.shape[3] == 1 else wide_matmul(flat, k.mT)
     return jnp.where(visible[:, None, None], scores.reshape(*q.shape[:-1], -1) * q.shape[-1] ** -0.5, MASKED)
 
 
 def _weigh(weights: Array, v: Keys) -> Array:
     flat = weights.astype(v.dtype).reshape(*weights.shape[:2], -1, weights.shape[-1])
-    return jnp.matmul(flat, v, preferred_element_type=jnp.float32).reshape(*weights.shape[:-1], -1)
+    return wide_matmul(flat, v).reshape(*weights.shape[:-1], -1)
 
 
 def _attend_packed(q: Queries, k: Keys, v: Keys, index: Int[Array, "batch time"]) -> Queries:

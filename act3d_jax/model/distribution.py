@@ -26,7 +26,9 @@ class Distribution(NamedTuple):
     ) -> tuple[Int[Array, " slot"], Float[Array, " slot"]]:
         """A token for each slot, and its log-probability."""
         logits = self.logits(model, hidden)
-        tokens = jnp.where(self.temperature > 0, jax.vmap(_draw)(keys, logits), logits.argmax(axis=-1))
+        tokens = jax.lax.cond(
+            self.temperature > 0, lambda: jax.vmap(_draw)(keys, logits), lambda: logits.argmax(axis=-1)
+        )
         return tokens, _logprob(logits, tokens)
 
     def score(

@@ -18,7 +18,7 @@ from act3d_jax.model.architecture import read_json
 from act3d_jax.model.loading import DRAFT_HEAD, INDEX, SINGLE_FILE, TensorFiles
 from act3d_jax.model.names import EMBEDDING, HEAD, Source, sources
 from act3d_jax.model.qwen import Qwen35
-from act3d_jax.runtime.files import atomic_folder
+from act3d_jax.runtime.files import atomic_folder, write_json
 
 LAYOUT, UNTRAINED = "tensor_layout.json", "untrained.safetensors"
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
@@ -47,11 +47,15 @@ def export(model: Qwen35, template: Path, output: Path, stop_ids: tuple[int, ...
         # Files are copied rather than saved again, because rewritten ones break vLLM and SGLang.
         _copy_metadata(template, folder)
         write_weights(model, folder, read_json(template / LAYOUT), load_file(template / UNTRAINED))
-        generation = folder / "generation_config.json"
-        if not generation.exists():
-            generation.write_text(
-                json.dumps({"eos_token_id": stop_ids, "pad_token_id": stop_ids[-1]}, indent=2)
-            )
+        _ensure_stop_ids(folder / "generation_config.json", stop_ids)
+
+
+def _ensure_stop_ids(path: Path, stop_ids: tuple[int, ...]) -> None:
+    """The release names only the end of the text, so generation would run past the end of a turn."""
+    generation = read_json(path) if path.exists() else {"pad_token_id": stop_ids[-1]}
+    known = np.ravel(generation.get("eos_token_id") or []).tolist()
+    if missing := [token for token in stop_ids if token not in known]:
+        write_json(path, generation | {"eos_token_id": missing + known})
 
 
 def write_weights(

@@ -10,12 +10,22 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 
-def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"], *_: Any, **options: Any) -> Array:
+@jax.custom_vjp
+def wide_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` with a float32 result, whose backward pass still multiplies in the inputs' faster type."""
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
+
+def _wide_matmul_backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    return jax.vjp(jnp.matmul, *inputs)[1](cotangent.astype(jnp.result_type(*inputs)))
+
+
+wide_matmul.defvjp(lambda a, b: (wide_matmul(a, b), (a, b)), _wide_matmul_backward)
+
+
+def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"], *_: Any, **__: Any) -> Array:
     """`x @ weight` on a flattened `x`. Otherwise a CPU's backward pass slowly transposes activations."""
-    out = jnp.dot(
-        x.reshape(-1, x.shape[-1]), weight, preferred_element_type=options.get("preferred_element_type")
-    )
-    return out.reshape(*x.shape[:-1], -1)
+    return (x.reshape(-1, x.shape[-1]) @ weight).reshape(*x.shape[:-1], -1)
 
 
 def linear(

@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.architecture import LINEAR, Architecture, TextShape
-from act3d_jax.model.attention import GatedAttention
+from act3d_jax.model.attention import ATTENDED, GatedAttention
 from act3d_jax.model.deltanet import GatedDeltaNet
-from act3d_jax.model.layers import OffsetRMSNorm, flat_dot, linear, scan_layers, stacked
+from act3d_jax.model.layers import OffsetRMSNorm, linear, scan_layers, stacked, wide_matmul
 from act3d_jax.model.sharding import constrain
 from act3d_jax.model.span import Span
 from act3d_jax.model.vision import VisionTower
@@ -95,16 +95,20 @@ class Qwen35(nnx.Module):
         def apply(layer: DecoderLayer, x: Hidden) -> Hidden:
             return layer(x, span)[0]
 
+        # Attention recomputes its own blocks; keeping their result spares it a third pass.
+        keep = jax.checkpoint_policies.save_only_these_names(ATTENDED)
+
         def apply_period(layers: Sequence[DecoderLayer], x: Hidden) -> Hidden:
             for layer in layers:
-                x = (jax.checkpoint(apply) if self.remat else apply)(layer, x)
+                x = (jax.checkpoint(apply, policy=keep) if self.remat else apply)(layer, x)
             return x
 
         return self.norm(scan_layers(apply_period, list(self.layers), x))
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         weight = self.embed_tokens.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
-        return flat_dot(hidden, weight.astype(self.dtype), preferred_element_type=jnp.float32)
+        logits = wide_matmul(hidden.reshape(-1, hidden.shape[-1]), weight.astype(self.dtype))
+        return logits.reshape(*hidden.shape[:-1], -1)
 
 
 def in_compute_type(model: Qwen35) -> Qwen35:

@@ -54,7 +54,7 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
 
 
 def in_step(value: jax.Array) -> jax.Array:
-    """For a value that steers a rollout's control flow: its maximum over the batch shards, if they must agree.
+    """For a value that steers a rollout's branches: its maximum over the batch shards, if they must agree.
 
     They must once layers are split over a tensor axis, because some collectives wait for every device.
     """

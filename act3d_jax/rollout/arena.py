@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -91,9 +92,14 @@ class Arena:
     ) -> tuple[list[Judged], dict[str, float]]:
         """One judged episode per question, and what they cost. Judging overlaps the rollout."""
         ended: dict[int, tuple[Played, Future[bool]]] = {}
+        unsettled: deque[Future[bool]] = deque()
 
         def finish(number: int, played: Played) -> None:
-            ended[number] = played, ask_judge(self._judge, played.episode.question, played.episode.answer)
+            verdict = ask_judge(self._judge, played.episode.question, played.episode.answer)
+            ended[number] = played, verdict
+            unsettled.append(verdict)
+            while unsettled and unsettled[0].done():
+                unsettled.popleft().result()  # A judge that has failed stops the rollout now, not at its end.
             on_finish(number, played)
 
         start = perf_counter()

@@ -40,6 +40,7 @@ class DataSettings(Section):
 class ProceduralSettings(Section):
     rooms: NonNegativeInt = 0
     eval_rooms: PositiveInt = 250
+    route: Literal["direct", "tour"] = "direct"
 
 
 class EnvSettings(Section):

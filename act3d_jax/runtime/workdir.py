@@ -75,10 +75,9 @@ class Workdir:
             }
             self._require_same(flatten(json.loads(saved.read_bytes())), settings)
 
-    def begin(self, config: Config, steps: Mapping[str, int], fingerprints: Mapping[str, str]) -> None:
-        """Records the run, unless it contradicts the checkpoints that are already here."""
-        facts = {f"{stage}.data": fingerprint for stage, fingerprint in fingerprints.items()}
-        if (saved := self.path / "datasets.json").exists():
+    def begin(self, config: Config, steps: Mapping[str, int], facts: Mapping[str, str]) -> None:
+        """Records the run and `facts` about its inputs, unless they contradict the checkpoints here."""
+        if (saved := self.path / "inputs.json").exists():
             self._require_same(json.loads(saved.read_bytes()), facts)
         for stage in STAGES:
             if (done := self.last_step(stage)) > steps[stage]:

@@ -14,10 +14,13 @@ LEFT, RIGHT, UPSTAIRS = Action("turn_left", 2), Action("turn_right", 2), Action(
 WHOLE_TOUR = (LEFT, LEFT, UPSTAIRS, RIGHT, RIGHT)
 
 
-def teach(task: Task, room: Room, max_moves: int | None = None) -> Trajectory:
-    """Each thought says what is in view, and what that means for the piece. An absent one takes a tour."""
+def teach(task: Task, room: Room, max_moves: int | None = None, direct: bool = True) -> Trajectory:
+    """Each thought says what is in view, and what that means for the piece.
+
+    An absent piece takes the whole tour. Unless `direct`, so does any piece, until it comes into view.
+    """
     camera, steps = room.start, []
-    route = iter((UPSTAIRS, LEFT, LEFT) if task.target and task.target.storey else WHOLE_TOUR)
+    route = iter((UPSTAIRS, LEFT, LEFT) if direct and task.target and task.target.storey else WHOLE_TOUR)
     while True:
         in_view = _in_view(room, camera)
         seen = " and ".join(f"a {piece.colour} {piece.kind}" for piece in in_view) or "nothing"

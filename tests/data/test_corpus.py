@@ -1,10 +1,11 @@
+import pyarrow.parquet as pq
 import pytest
 
 from act3d_jax.data.corpus import load_corpus, load_eval_questions
 from act3d_jax.episode.records import Question, Trajectory
 from act3d_jax.errors import Act3dError
 from act3d_jax.runtime.config import load_config
-from tests.support.released import write_released_rl, write_released_sft
+from tests.support.released import write_parquet, write_released_rl, write_released_sft
 
 
 def write_root(root, scenes):
@@ -39,6 +40,15 @@ def test_a_source_selects_rows_or_names_those_there_are(tmp_path):
     } == {"ScanQA_train"}
     with pytest.raises(Act3dError, match=r"'arkit'.*ScanQA_train.*mp3d"):
         load_corpus(load_config("grpo_mixed", overrides | {"data.source": "arkit"}))
+
+
+def test_rows_of_other_sources_need_none_of_their_files(tmp_path):
+    overrides = write_root(tmp_path, 10)
+    table = pq.read_table(path := tmp_path / "annotations/rl_train.parquet").to_pylist()
+    write_parquet(path, [row | {"mmscan_id": "QA_1" * (row["data_source"] == "mp3d")} for row in table])
+    assert len(load_corpus(load_config("grpo_scanqa", overrides)).grpo) == 9
+    with pytest.raises(Act3dError, match="MMScan"):
+        load_corpus(load_config("grpo_mixed", overrides))
 
 
 def test_a_single_scene_needs_evaluation_questions_of_its_own(tmp_path):

@@ -93,6 +93,13 @@ def test_two_failed_turns_in_a_row_force_the_answer():
     assert (episode.stop_reason, episode.answer, episode.format_error) == ("format", "red", True)
 
 
+def test_a_thought_that_was_cut_short_holds_no_answer():
+    episode = Episode(QUESTION, BOUNDS, Prompts(), 12)
+    assert episode.respond("I end with <answer>this</answer>, so", True, lambda reply: True).forces_answer
+    episode.respond("red</answer>", False, lambda reply: True)
+    assert (episode.answer, episode.stop_reason, episode.format_error) == ("red", "tokens", False)
+
+
 def test_the_policy_may_answer_by_itself_after_its_last_move():
     episode, _ = play(*[move("turn_left")] * 12, answer("red"))
     assert (len(episode.actions), episode.stop_reason) == (12, "answer")

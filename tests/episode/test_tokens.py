@@ -87,6 +87,11 @@ def test_pitfall_9_sft_sees_what_a_rollout_sees(environment, room_questions):
     assert len(taught.frames) == 3
 
 
+def test_a_missing_last_thought_is_not_taught(environment, tokenizer, room_questions):
+    ((_, taught),) = replay(environment, [Trajectory(room_questions[0], (), "", "red", max_moves=0)], LIMITS)
+    assert tokenizer.decode(np.compress(taught.model_mask, taught.token_ids)) == "red</answer><|im_end|>"
+
+
 def test_pitfall_7_an_observation_is_whole_or_absent_at_every_budget(environment, room_questions):
     outcomes = set()
     for budget in range(environment.reserve(LIMITS) + 1, 560):

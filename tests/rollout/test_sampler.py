@@ -93,12 +93,20 @@ def test_results_do_not_depend_on_timing_but_on_the_key(sampler, model, episodes
     assert run(sampler, model, [scripted(0), scripted(1)], seed=1)[1].token_ids != episodes[1].token_ids
 
 
-def test_a_2x2_mesh_samples_the_same_episodes(random_model, episodes):
-    mesh = mesh_of(fsdp=2, tensor=2)
+@pytest.mark.parametrize("axes", [{"fsdp": 2, "tensor": 2}, {"data": 2, "fsdp": 2}], ids=str)
+def test_a_2x2_mesh_samples_the_same_episodes(random_model, episodes, axes):
+    mesh = mesh_of(**axes)
     sharded = run(Sampler(LAYOUT, mesh), load(random_model, mesh), [scripted(number) for number in range(11)])
     for ours, expected in zip(sharded, episodes, strict=True):
         assert ours.token_ids == expected.token_ids
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
+
+
+def test_bfloat16_stays_close_to_transformers_in_float32(sampler, random_model):
+    episode = run(sampler, load(random_model, dtype="bfloat16"), [scripted(3)])[0]
+    with torch.no_grad():
+        expected = reference_logprobs(load_reference(random_model), random_model, episode, 0.7, BANNED)
+    assert 1e-4 < np.abs(np.compress(episode.model_mask, episode.logprobs) - expected.numpy()).mean() < 0.1
 
 
 def test_nothing_is_compiled_again(sampler, model, episodes, caplog):

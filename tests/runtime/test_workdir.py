@@ -5,7 +5,7 @@ from act3d_jax.runtime.config import load_config
 from act3d_jax.runtime.files import atomic_folder
 from act3d_jax.runtime.workdir import Workdir
 
-STEPS, DATA = {"sft": 10, "grpo": 5}, {"sft": "a", "grpo": "b"}
+STEPS, DATA = {"sft": 10, "grpo": 5}, {"sft.data": "a", "grpo.data": "b"}
 
 
 def begun(path, *checkpoints):
@@ -48,7 +48,7 @@ def test_which_settings_may_change(tmp_path, checkpoints, change, allowed):
     [
         ({"grpo": 1}, {}, "past grpo.steps=1"),
         ({"sft": 20}, {}, "sft.steps cannot change"),
-        ({}, {"grpo": "other"}, "grpo.data"),
+        ({}, {"grpo.data": "other"}, "grpo.data"),
     ],
 )
 def test_checkpoints_cannot_be_contradicted(tmp_path, steps, data, message):
