@@ -12,6 +12,11 @@ jax.config.update("jax_disable_most_optimizations", True)
 SHARED = Path(os.environ.get("ACT3D_SHARED", Path(__file__).parents[2] / "shared"))
 
 
+def pytest_collection_modifyitems(items):
+    """The two slowest files start first, one on each worker."""
+    items.sort(key=lambda item: item.path.name not in ("test_commands.py", "test_real_input.py"))
+
+
 def shared_folder(name):
     if not (SHARED / name).is_dir():
         pytest.skip(f"needs the real files in {SHARED / name}; set ACT3D_SHARED to their parent folder")

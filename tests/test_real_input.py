@@ -14,7 +14,7 @@ from tests.support.commands import command, read_rows, settings
 from tests.support.judge_servers import smollm_server
 from tests.support.released import write_released_rl, write_released_sft
 
-# Model-labelled from rendered views: a start pose, what kind of room it is, and whether it has a chair.
+# Model-labelled: a start pose, what kind of room it is, and whether it has a chair.
 SCANS = {
     "3rscan_bathroom/mesh.refined.v2.rot.ply": ((0.0, 0.0, 0.0), "bathroom", "no"),
     "office_chairs.ply": ((0.0, 0.0, 0.0), "office", "yes"),
@@ -83,7 +83,7 @@ def test_the_paper_config_trains_evaluates_and_exports(real_files, sample_scenes
         "--config=configs/grpo_mixed.py",
         *settings(model__path=base, data__root=write_data(sample_scenes, tmp_path / "data")),
         *settings(
-            sft__steps=100, sft__batch=1, grpo__steps=1, grpo__prompts=2, grpo__group=4, grpo__tokens=1344
+            sft__steps=80, sft__batch=1, grpo__steps=1, grpo__prompts=4, grpo__group=4, grpo__tokens=1344
         ),
         *settings(env__context=2048, env__prompt_tokens=704, packing__row_tokens=2048, rollout__slots=4),
         *settings(checkpoint__every=100),

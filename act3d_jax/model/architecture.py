@@ -62,14 +62,14 @@ class Architecture:
 
     @classmethod
     def read(cls, folder: Path) -> Architecture:
-        config, preprocessor = read_json(folder / "config.json"), read_preprocessor(folder)
+        config = read_json(folder / "config.json")
         if config.get("model_type") != "qwen3_5":
             raise Act3dError(
                 f"{folder} holds a {config.get('model_type')!r} model; only dense Qwen3.5 with its vision "
                 "tower (model_type 'qwen3_5') is supported."
             )
         try:
-            return cls(_text_shape(config), _vision_shape(config["vision_config"], preprocessor))
+            return cls(_text_shape(config), _vision_shape(config["vision_config"], read_preprocessor(folder)))
         except KeyError as error:
             raise Act3dError(f"The model's config in {folder} lacks {error}.") from None
 

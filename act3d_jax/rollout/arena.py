@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -26,6 +27,7 @@ from act3d_jax.model.distribution import Distribution
 from act3d_jax.model.qwen import Qwen35
 from act3d_jax.rollout.layout import LoopLayout
 from act3d_jax.rollout.sampler import Sampler
+from act3d_jax.runtime.mesh import batch_shards
 from act3d_jax.runtime.schema import Config
 from act3d_jax.scoring.judge import Judge
 from act3d_jax.scoring.reward import ask_judge
@@ -65,7 +67,7 @@ class Arena:
         env = config.env
         self.limits = Limits(env.max_moves, env.context, env.prompt_tokens, env.answer_tokens)
         self._allowed = ~np.isin(np.arange(vocab), environment.chat.banned_ids)
-        self._samplers: dict[int, Sampler] = {}
+        self._samplers: dict[LoopLayout, Sampler] = {}
         if (room := config.grpo_context - env.prompt_tokens) <= (reserve := environment.reserve(self.limits)):
             raise Act3dError(
                 f"grpo.tokens and env.context leave {room} tokens after the prompt, but forcing an answer of "
@@ -104,7 +106,8 @@ class Arena:
 
         start = perf_counter()
         plays = [self.environment.play(question, limits) for question in questions]
-        cost = self._sampler(limits.context).run(model, self.distribution(temperature), key, plays, finish)
+        sampler = self._sampler(limits.context, len(plays))
+        cost = sampler.run(model, self.distribution(temperature), key, plays, finish)
         sampled_at = perf_counter()
         judged = [Judged(*played, verdict.result()) for _, (played, verdict) in sorted(ended.items())]
         sampled = sum(sum(one.transcript.model_mask) for one in judged)
@@ -116,12 +119,16 @@ class Arena:
             "slot_occupancy": sampled / cost.slot_steps,
         }
 
-    def _sampler(self, capacity: int) -> Sampler:
-        if capacity not in self._samplers:
-            chat, longest = self.environment.chat, self.environment.observation_tokens()
-            layout = LoopLayout.choose(self.config.rollout, capacity, longest, chat.image, chat.stop_ids)
-            self._samplers[capacity] = Sampler(layout, self.mesh)
-        return self._samplers[capacity]
+    def _sampler(self, capacity: int, episodes: int) -> Sampler:
+        chat, settings = self.environment.chat, self.config.rollout
+        # An idle slot costs as much as a busy one. Powers of two let similar jobs share one program.
+        needed = 2 ** math.ceil(math.log2(math.ceil(episodes / batch_shards(self.mesh))))
+        settings = settings.model_copy(update={"slots": min(settings.slots, needed)})
+        longest = self.environment.observation_tokens()
+        layout = LoopLayout.choose(settings, capacity, longest, chat.image, chat.stop_ids)
+        if layout not in self._samplers:
+            self._samplers[layout] = Sampler(layout, self.mesh)
+        return self._samplers[layout]
 
 
 def behaviour(judged: Sequence[Judged]) -> dict[str, float]:

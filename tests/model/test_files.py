@@ -131,6 +131,15 @@ def test_a_config_that_does_not_fit_is_refused(released, change, message):
         load(released)
 
 
+def test_a_hub_id_is_downloaded(random_model, monkeypatch):
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", {"Qwen/Qwen3.5-9B": str(random_model)}.__getitem__
+    )
+    assert model_folder("Qwen/Qwen3.5-9B") == random_model
+    with pytest.raises(Act3dError, match="Qwen/Absent is no folder, and the Hugging Face hub"):
+        model_folder("Qwen/Absent")
+
+
 def test_a_mistyped_folder_is_not_sought_on_the_hub(tmp_path):
     with pytest.raises(Act3dError, match="no model folder"):
         model_folder(str(tmp_path / "absent"))
