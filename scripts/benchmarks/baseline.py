@@ -37,9 +37,19 @@ class Baseline:
             for episode in self.workload.episodes[:GROUP_SIZE]
         )
         self._run(replace(self.workload, episodes=short))
+        # Long episodes get kernels of their own.
+        longest = max(self.workload.episodes, key=lambda episode: len(episode.turns))
+        with self.workload.fresh_pool() as pool:
+            (trajectory,) = Sampler(self.policy, replace(self.workload, episodes=(longest,))).roll_out(pool)
+        with torch.no_grad():
+            sampled_logprobs(self.policy, trajectory)
+        sampled_logprobs(self.policy, trajectory).sum().backward()
+        self.policy.zero_grad()
 
     def step(self) -> dict[str, float]:
-        return self._run(self.workload)
+        # Compiling must never be on the baseline's clock.
+        with torch.compiler.set_stance("eager_on_recompile"):
+            return self._run(self.workload)
 
     def _run(self, workload: Workload) -> dict[str, float]:
         sampler = Sampler(self.policy, workload)
@@ -80,6 +90,8 @@ class Baseline:
 
 
 def _compile(model: Model) -> None:
+    # Norms of every width share one function, which soon passes the default of 8.
+    torch._dynamo.config.recompile_limit = 64  # ty: ignore[invalid-assignment]
     # Not whole layers: the delta rule is a Python loop over chunks, so each length would compile anew.
     for module in model.modules():
         if isinstance(module, Qwen3_5MLP | Qwen3_5RMSNorm | Qwen3_5RMSNormGated):
