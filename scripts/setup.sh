@@ -19,8 +19,8 @@ install_packages() {
 
 if command -v dpkg-query >/dev/null; then
   missing=()
-  # The last three are for pyrender's window code, which it imports even when it draws off screen.
-  for package in libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa libx11-6 libfontconfig1; do
+  # The last is for pyrender's window code, which it imports even when it draws off screen.
+  for package in libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglu1-mesa libxrender1; do
     [[ $(dpkg-query -W -f='${Status}' "$package" 2>/dev/null) == *"ok installed"* ]] || missing+=("$package")
   done
   [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"

@@ -9,7 +9,9 @@ from threading import Lock
 
 from act3d_jax.errors import Act3dError
 
-_INSTALL = "On Debian or Ubuntu, run: sudo apt-get install libegl1 libgl1 libgl1-mesa-dri libglu1-mesa"
+_INSTALL = (
+    "On Debian or Ubuntu, run: sudo apt-get install libegl1 libgl1 libgl1-mesa-dri libglu1-mesa libxrender1"
+)
 
 # PyOpenGL reads both settings when it is first imported. Its checks cost more than drawing a small room.
 os.environ["PYOPENGL_PLATFORM"] = "egl"
