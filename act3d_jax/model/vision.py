@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
 from act3d_jax.model.architecture import VisionShape
+from act3d_jax.model.kernels import PLAIN, Kernels
 from act3d_jax.model.layers import (
     flat_dot,
     linear,
@@ -27,8 +28,8 @@ def _layer_norm(width: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 class VisionAttention(nnx.Module):
-    def __init__(self, shape: VisionShape, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.heads, width = shape.heads, shape.width
+    def __init__(self, shape: VisionShape, dtype: DTypeLike, rngs: nnx.Rngs, kernels: Kernels) -> None:
+        self.heads, self.kernels, width = shape.heads, kernels, shape.width
         self.qkv = nnx.List(
             [linear(width, width, ("embed", "heads"), dtype, rngs, bias=True) for _ in range(3)]
         )
@@ -52,9 +53,9 @@ class VisionMlp(nnx.Module):
 
 
 class VisionBlock(nnx.Module):
-    def __init__(self, shape: VisionShape, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: VisionShape, dtype: DTypeLike, rngs: nnx.Rngs, kernels: Kernels) -> None:
         self.norm1, self.norm2 = _layer_norm(shape.width, dtype, rngs), _layer_norm(shape.width, dtype, rngs)
-        self.attn, self.mlp = VisionAttention(shape, dtype, rngs), VisionMlp(shape, dtype, rngs)
+        self.attn, self.mlp = VisionAttention(shape, dtype, rngs, kernels), VisionMlp(shape, dtype, rngs)
 
     def __call__(self, x: Float[Array, "batch frame patch width"], angles: Array) -> Array:
         x = constrain(x, "batch", None, None, None)
@@ -98,13 +99,15 @@ class PatchEmbedding(nnx.Module):
 
 
 class VisionTower(nnx.Module):
-    def __init__(self, shape: VisionShape, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, shape: VisionShape, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs, kernels: Kernels = PLAIN
+    ) -> None:
         self.shape, self.dtype, self.remat = shape, dtype, remat
         self.patch_embed = PatchEmbedding(shape, dtype, rngs)
         self.pos_embed = nnx.Embed(
             shape.position_side**2, shape.width, embedding_metadata={"axes": (None, "embed")}, rngs=rngs
         )
-        self.blocks = stacked(lambda rngs: VisionBlock(shape, dtype, rngs), shape.depth, rngs)
+        self.blocks = stacked(lambda rngs: VisionBlock(shape, dtype, rngs, kernels), shape.depth, rngs)
         self.merger = Merger(shape, dtype, rngs)
 
     def __call__(

@@ -10,8 +10,9 @@ from act3d_jax.learning.learner import Learner
 from act3d_jax.learning.objectives import group_advantages
 from act3d_jax.learning.packing import Packer
 from act3d_jax.learning.sft import sft_batch
-from act3d_jax.model import attention, vision
+from act3d_jax.model import vision
 from act3d_jax.model.distribution import Distribution
+from act3d_jax.model.kernels import plain
 from act3d_jax.runtime.schema import GrpoSettings, SftSettings
 from tests.support.models import (
     END,
@@ -40,7 +41,7 @@ ADVANTAGES = np.array([1.5, -0.7, 0.4, -1.2, 0.0, -0.9])
 def small_blocks():
     """So that these short rows take the blocked paths that long ones do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "MIN_QUERY_BLOCK", 96)
+        patch.setattr(plain, "MIN_QUERY_BLOCK", 96)
         patch.setattr(vision, "CHUNK_PATCHES", 72)
         yield
 
