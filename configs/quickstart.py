@@ -24,6 +24,8 @@ def get_config() -> ConfigDict:
     config.sft.update(steps=1200, batch=16, learning_rate=4e-3, warmup_steps=50, decay_steps=1200, beta2=0.98)
     config.grpo.update(steps=60, prompts=16, learning_rate=2e-4, warmup_steps=8, decay_steps=300, beta2=0.98)
 
+    config.grpo.validate_every = 0
+
     config.rollout.update(slots=64, poll_tokens=16)
     config.packing.update(row_tokens=288, rows=2)
     config.checkpoint.every = 250

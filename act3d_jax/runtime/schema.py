@@ -28,6 +28,13 @@ class ModelSettings(Section):
     path: str = "Qwen/Qwen3.5-9B"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: bool = True
+    kernels: Literal["auto", "plain"] = "auto"
+    freeze_vision: bool = False
+
+
+class LoraSettings(Section):
+    rank: Annotated[int, Field(ge=0, le=1024)] = 0
+    alpha: PositiveFloat = 32
 
 
 class DataSettings(Section):
@@ -35,6 +42,8 @@ class DataSettings(Section):
     sft: str = "annotations/sft_train.parquet"
     grpo: str = "annotations/rl_train.parquet"
     source: str = ""
+    cache: str = "~/.cache/act3d_jax"
+    cache_gb: PositiveFloat = 40
 
 
 class ProceduralSettings(Section):
@@ -73,6 +82,7 @@ class StageSettings(Section):
     beta2: Share = 0.999
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
+    validate_every: NonNegativeInt = 0
 
 
 class SftSettings(StageSettings):
@@ -92,6 +102,7 @@ class GrpoSettings(StageSettings):
     clip: Share = 0.2
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     kl_weight: NonNegativeFloat = 0.005
+    validate_every: NonNegativeInt = 20
 
 
 def _switch_to_weight(value: Any) -> Any:
@@ -120,6 +131,7 @@ class EvalSettings(Section):
 
 
 class RolloutSettings(Section):
+    driver: Literal["callback", "host"] = "callback"
     slots: PositiveInt = 16
     poll_tokens: PositiveInt = 8
     read_tokens: PositiveInt = 512
@@ -143,6 +155,7 @@ class MeshSettings(Section):
 
 class CheckpointSettings(Section):
     every: PositiveInt = 20
+    minutes: PositiveFloat = 20
     keep: PositiveInt = 2
 
 
@@ -150,6 +163,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     workdir: str = "runs/default"
     model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
     procedural: ProceduralSettings = ProceduralSettings()
     env: EnvSettings = EnvSettings()
