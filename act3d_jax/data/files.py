@@ -1,23 +1,24 @@
 """The rows of a Parquet or JSONL file, each with the place that an error should name."""
 
+import io
 import json
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from act3d_jax.errors import Act3dError
+from act3d_jax.runtime.files import read_if_present
 
 type Row = dict[str, Any]
 
 
-def read_rows(path: Path) -> dict[str, Row]:
+def read_rows(path: str) -> dict[str, Row]:
     """Rows by place ("row 3" or "line 3", from 1), in file order. A null counts as an absent value."""
     try:
-        rows = _parquet_rows(path) if path.suffix.lower() == ".parquet" else _jsonl_rows(path)
-    except FileNotFoundError:
-        raise Act3dError(f"{path} does not exist.") from None
+        if (data := read_if_present(path)) is None:
+            raise Act3dError(f"{path} does not exist.")
+        rows = _parquet_rows(data) if path.lower().endswith(".parquet") else _jsonl_rows(data, path)
     except UnicodeDecodeError as error:
         raise Act3dError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except (OSError, pa.ArrowException) as error:
@@ -30,15 +31,14 @@ def read_rows(path: Path) -> dict[str, Row]:
     }
 
 
-def _parquet_rows(path: Path) -> dict[str, Row]:
-    with path.open("rb") as file:
-        rows = pq.ParquetFile(file).read().to_pylist()
+def _parquet_rows(data: bytes) -> dict[str, Row]:
+    rows = pq.ParquetFile(pa.BufferReader(data)).read().to_pylist()
     return {f"row {number}": row for number, row in enumerate(rows, 1)}
 
 
-def _jsonl_rows(path: Path) -> dict[str, Row]:
+def _jsonl_rows(data: bytes, path: str) -> dict[str, Row]:
     rows = {}
-    with path.open(encoding="utf-8-sig") as file:
+    with io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.isspace():
                 continue

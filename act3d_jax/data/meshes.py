@@ -1,34 +1,41 @@
 """Where a row's mesh lies, and whether it is there."""
 
-import os
+import posixpath
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from act3d_jax.episode.records import Question
 from act3d_jax.errors import Act3dError
+from act3d_jax.runtime.files import existing_files, locate
 
 _SCANNET_DECIMATED = "_vh_clean_2.ply"
 _SCANNET_DENSE = "_vh_clean.ply"
 _MISSING_SHOWN = 5
 
 
-def absolute(path: Path) -> Path:
+def find_holders(mesh_paths: Iterable[str], folders: Sequence[str]) -> dict[str, str]:
+    """For each path that is found, the first folder that holds it. All are asked about at once."""
+    holders: dict[str, str] = {}
+    unfound = set(mesh_paths)
+    for folder in dict.fromkeys(folders):
+        names = {path: (locate(path, folder), locate_mesh(path, folder)) for path in unfound}
+        present = existing_files(name for pair in names.values() for name in pair)
+        holders |= {path: folder for path, pair in names.items() if present.intersection(pair)}
+        unfound -= holders.keys()
+    return holders
+
+
+def locate_mesh(mesh_path: str, folder: str) -> str:
+    """ScanNet's is the dense mesh."""
     # Links are not followed: a mesh's textures, or its dense twin, lie beside the name and not the target.
-    return Path(os.path.normpath(path.expanduser().absolute()))
-
-
-def locate_mesh(mesh_path: str, folders: Sequence[Path], default: Path) -> str:
-    """The path in the first folder that holds the mesh, else in `default`. ScanNet's is the dense mesh."""
-    written = Path(mesh_path).expanduser()
-    wanted = written.parent / written.name.replace(_SCANNET_DECIMATED, _SCANNET_DENSE)
-    holders = (folder for folder in folders if (folder / wanted).is_file() or (folder / written).is_file())
-    return str(absolute(next(holders, default) / wanted))
+    parent, name = posixpath.split(locate(mesh_path, folder))
+    return posixpath.join(parent, name.replace(_SCANNET_DECIMATED, _SCANNET_DENSE))
 
 
 def require_meshes(questions: Iterable[Question]) -> None:
     """Raises one error that counts the missing meshes and names the first few."""
     paths = dict.fromkeys(question.mesh_path for question in questions)
-    missing = [path for path in paths if not Path(path).is_file()]
+    present = existing_files(paths)
+    missing = [path for path in paths if path not in present]
     if not missing:
         return
     lines = [f"Missing {len(missing)} of {len(paths)} meshes. Check the data root."]

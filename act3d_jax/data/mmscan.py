@@ -2,9 +2,9 @@
 
 import json
 from functools import cached_property
-from pathlib import Path
 
 from act3d_jax.errors import Act3dError
+from act3d_jax.runtime.files import locate, read_if_present
 
 QUESTION_PLACEHOLDER = "{MMSCAN_QUESTION}"
 ANSWER_PLACEHOLDER = "{MMSCAN_ANSWER}"
@@ -13,8 +13,8 @@ ANSWER_PLACEHOLDER = "{MMSCAN_ANSWER}"
 class MMScan:
     """Reads its large file only once a row asks for it."""
 
-    def __init__(self, root: Path) -> None:
-        self._path = root / "benchmarks/mmscan/LLaVA-3D_MMScan_QA.json"
+    def __init__(self, root: str) -> None:
+        self._path = locate("benchmarks/mmscan/LLaVA-3D_MMScan_QA.json", root)
 
     def question_and_answer(self, mmscan_id: str) -> tuple[str, str]:
         if mmscan_id not in self._entries:
@@ -27,15 +27,15 @@ class MMScan:
 
     @cached_property
     def _entries(self) -> dict[str, tuple[str, str]]:
-        if not self._path.is_file():
-            raise Act3dError(
-                f"this row takes its text from MMScan, but {self._path} is missing. "
-                "Put MMScan's file there, or check the data root."
-            )
         try:
+            if (data := read_if_present(self._path)) is None:
+                raise Act3dError(
+                    f"this row takes its text from MMScan, but {self._path} is missing. "
+                    "Put MMScan's file there, or check the data root."
+                )
             return {
                 entry["id"]: (_first_turn(entry, "human"), _first_turn(entry, "gpt"))
-                for entry in json.loads(self._path.read_bytes())
+                for entry in json.loads(data)
                 if entry["video"].startswith("matterport3d/")
             }
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

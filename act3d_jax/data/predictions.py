@@ -1,7 +1,6 @@
 """Answers that were made elsewhere, matched to their questions."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -9,6 +8,7 @@ from act3d_jax.data.files import read_rows
 from act3d_jax.data.rows import CheckedRow, describe_problems
 from act3d_jax.episode.records import Question
 from act3d_jax.errors import Act3dError
+from act3d_jax.runtime.files import AnyPath, locate
 
 
 class PredictionRow(CheckedRow):
@@ -16,10 +16,10 @@ class PredictionRow(CheckedRow):
     answer: str
 
 
-def read_predictions(path: Path, questions: Sequence[Question]) -> list[str]:
+def read_predictions(path: AnyPath, questions: Sequence[Question]) -> list[str]:
     """One answer for each question. Rows about other questions are not scored."""
     answers: dict[str, str] = {}
-    for place, row in read_rows(path.expanduser()).items():
+    for place, row in read_rows(locate(path)).items():
         try:
             prediction = PredictionRow.model_validate(row)
         except ValidationError as error:

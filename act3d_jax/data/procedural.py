@@ -4,10 +4,11 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
+from etils import epath
 from tqdm import trange
 
 from act3d_jax.data.readers import write_jsonl
-from act3d_jax.runtime.files import atomic_folder
+from act3d_jax.runtime.files import AnyPath, as_path, atomic_folder, is_whole
 from act3d_jax.teaching.geometric import teach
 from act3d_jax.teaching.questions import Task, make_tasks
 from act3d_jax.world.rooms import Room, make_room
@@ -17,10 +18,12 @@ QUESTIONS, TRAJECTORIES = "questions.jsonl", "trajectories.jsonl"
 STOPPED_SHARE = 0.04
 
 
-def write_training_rooms(root: Path, seed: int, rooms: int, route: str = "direct") -> tuple[Path, Path]:
+def write_training_rooms(
+    root: AnyPath, seed: int, rooms: int, route: str = "direct"
+) -> tuple[epath.Path, epath.Path]:
     """The trajectory file and the question file. Rooms that were written before are kept."""
-    target = root / f"train-seed{seed}-{rooms}-{route}"
-    if not target.exists():
+    target = as_path(root) / f"train-seed{seed}-{rooms}-{route}"
+    if not is_whole(target):
         with atomic_folder(target) as folder:
             rng = random.Random(f"train {seed}")
             trajectories = []
@@ -33,10 +36,10 @@ def write_training_rooms(root: Path, seed: int, rooms: int, route: str = "direct
     return target / TRAJECTORIES, target / QUESTIONS
 
 
-def write_eval_rooms(root: Path, seed: int, rooms: int) -> Path:
+def write_eval_rooms(root: AnyPath, seed: int, rooms: int) -> epath.Path:
     """Other rooms than training's, with one question of each kind."""
-    target = root / f"eval-seed{seed}-{rooms}"
-    if not target.exists():
+    target = as_path(root) / f"eval-seed{seed}-{rooms}"
+    if not is_whole(target):
         with atomic_folder(target) as folder:
             rng = random.Random(f"eval {seed}")
             questions = [

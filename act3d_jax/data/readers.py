@@ -1,24 +1,25 @@
 """Question and trajectory files, in the release's layout or ours. `docs/data.md` has the formats."""
 
 import json
+import posixpath
 from collections.abc import Callable, Iterable
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 
 from pydantic import ValidationError
 
 from act3d_jax.data.files import Row, read_rows
-from act3d_jax.data.meshes import absolute, locate_mesh, require_meshes
+from act3d_jax.data.meshes import find_holders, locate_mesh, require_meshes
 from act3d_jax.data.mmscan import MMScan
 from act3d_jax.data.released import from_rl_row, from_sft_row, is_rl_row, is_sft_row
 from act3d_jax.data.rows import QuestionRow, TrajectoryRow, describe_problems, to_row
 from act3d_jax.episode.records import Question, Trajectory
 from act3d_jax.errors import Act3dError
+from act3d_jax.runtime.files import AnyPath, is_absolute, locate, write_atomically
 
 __all__ = ["read_questions", "read_trajectories", "require_meshes", "write_jsonl"]
 
 
-def read_questions(path: Path, root: Path | None = None, source: str = "") -> list[Question]:
+def read_questions(path: AnyPath, root: AnyPath | None = None, source: str = "") -> list[Question]:
     """With `source`, only the rows whose source contains it."""
     file = _DataFile(path, root, source)
     # The release mixes several sources, and may number each from zero.
@@ -39,7 +40,7 @@ def read_questions(path: Path, root: Path | None = None, source: str = "") -> li
     return questions
 
 
-def read_trajectories(path: Path, root: Path | None = None, source: str = "") -> list[Trajectory]:
+def read_trajectories(path: AnyPath, root: AnyPath | None = None, source: str = "") -> list[Trajectory]:
     """Several trajectories may share a qid."""
     file = _DataFile(path, root, source)
 
@@ -52,23 +53,14 @@ def read_trajectories(path: Path, root: Path | None = None, source: str = "") ->
     return file.convert_rows(convert)
 
 
-def write_jsonl(path: Path, records: Iterable[Question | Trajectory]) -> None:
+def write_jsonl(path: AnyPath, records: Iterable[Question | Trajectory]) -> None:
     """Meshes under the file's folder get relative paths, so that the folder can move."""
-    path = absolute(path)
-
-    @cache
-    def shorten(mesh_path: str) -> str:
-        mesh = Path(mesh_path)
-        return mesh.relative_to(path.parent).as_posix() if mesh.is_relative_to(path.parent) else mesh_path
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # An interrupted write must not leave a shorter file that still reads.
-    unfinished = path.with_name(f"{path.name}.partial")
-    with unfinished.open("w", encoding="utf-8") as file:
-        for row in map(to_row, records):
-            row["mesh_path"] = shorten(row["mesh_path"])
-            file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
-    unfinished.replace(path)
+    path = locate(path)
+    folder = posixpath.join(posixpath.dirname(path), "")
+    rows = (row | {"mesh_path": row["mesh_path"].removeprefix(folder)} for row in map(to_row, records))
+    write_atomically(
+        path, "".join(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n" for row in rows)
+    )
 
 
 def _source(row: Row) -> str:
@@ -78,20 +70,26 @@ def _source(row: Row) -> str:
 class _DataFile:
     """A file's rows, and the places where what they refer to is looked up."""
 
-    def __init__(self, path: Path, root: Path | None, source: str) -> None:
-        self.path = absolute(path)
+    def __init__(self, path: AnyPath, root: AnyPath | None, source: str) -> None:
+        self.path = locate(path)
         rows = read_rows(self.path)
         # Chosen before they are converted, because other sources' rows may need files that the user lacks.
         self.rows = {place: row for place, row in rows.items() if source.lower() in _source(row).lower()}
         if not self.rows:
             found = sorted(set(map(_source, rows.values())))
             raise Act3dError(f"No source in {self.path} contains data.source={source!r}. It has {found}.")
-        folder = self.path.parent
-        root = folder if root is None else absolute(root)
+        folder = posixpath.dirname(self.path)
+        root = folder if root is None else locate(root)
         self.mmscan = MMScan(root)
-        self.locate = cache(partial(locate_mesh, folders=(root, folder), default=folder))
+        holders = find_holders(self._mesh_paths(), (root, folder)) if root != folder else {}
+        self.locate = cache(lambda mesh: locate_mesh(mesh, holders.get(mesh, folder)))
         # The release's paths are relative to the root, so that is where a missing mesh is reported.
-        self.locate_released = cache(partial(locate_mesh, folders=(root, folder), default=root))
+        self.locate_released = cache(lambda mesh: locate_mesh(mesh, holders.get(mesh, root)))
+
+    def _mesh_paths(self) -> set[str]:
+        """The relative ones. Faults are left for `convert_rows`, which names their rows."""
+        written = {str(row.get("mesh_path", "")).strip() for row in self.rows.values()}
+        return {path for path in written if path and not is_absolute(path)}
 
     def convert_rows[Record](self, convert: Callable[[Row], Record]) -> list[Record]:
         records = []

@@ -10,6 +10,7 @@ from typing import Any, Self
 from cachetools import LRUCache
 
 from act3d_jax.errors import Act3dError
+from act3d_jax.staging import Staging
 from act3d_jax.world.backlog import Backlog
 from act3d_jax.world.camera import Bounds, Camera, Lens
 from act3d_jax.world.view import View
@@ -29,6 +30,7 @@ class RenderPool:
     """Renders views in `workers` processes, each with `scene_cache_mb` of scenes. Any thread may use it.
 
     A worker that dies, or is silent for `timeout` seconds, is replaced and its requests are tried again.
+    Meshes at `gs://` addresses need `staging`.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class RenderPool:
         scene_cache_mb: int = 2048,
         frame_cache_mb: int = 1024,
         timeout: float = 300,
+        staging: Staging | None = None,
     ) -> None:
         if workers < 1:
             raise Act3dError(f"Rendering needs at least one worker, not {workers}.")
@@ -49,7 +52,9 @@ class RenderPool:
         self._bounds = LRUCache(_MAX_CACHED_BOUNDS)
         self._unanswered: dict[Request, Future[Any]] = {}
         self._backlog = Backlog(workers, max(1, min(_MAX_BATCH, _BATCH_PIXELS // (lens.width * lens.height))))
-        self._workers = [WorkerProcess(lens, int(scene_cache_mb * 2**20), timeout) for _ in range(workers)]
+        self._workers = [
+            WorkerProcess(lens, int(scene_cache_mb * 2**20), timeout, staging) for _ in range(workers)
+        ]
         for index in range(workers):
             Thread(target=self._feed, args=(index,), name=f"render-{index}", daemon=True).start()
 

@@ -13,8 +13,11 @@ from trimesh.visual import ColorVisuals, TextureVisuals
 from trimesh.visual.color import DEFAULT_COLOR, to_rgba
 from trimesh.visual.material import PBRMaterial, color_image
 
+from act3d_jax.bucket import is_remote
 from act3d_jax.errors import Act3dError
+from act3d_jax.staging import Staging
 from act3d_jax.world.camera import Bounds
+from act3d_jax.world.side_files import SideFiles
 
 GREY = int(0.7 * 255)
 _WHITE = 255
@@ -41,13 +44,22 @@ class Scene:
     bounds: Bounds
 
 
-def load_scene(path: str | os.PathLike[str]) -> Scene:
+def load_scene(path: str | os.PathLike[str], staging: Staging | None = None) -> Scene:
     """Reads any mesh format that trimesh does. glTF is Y-up by definition; the rest are taken as Z-up."""
-    path = Path(path)
-    if not path.is_file():
-        raise Act3dError(f"The mesh {path} {'is not a file' if path.exists() else 'does not exist'}.")
+    path = os.fspath(path)
+    if not is_remote(path):
+        if not (file := Path(path)).is_file():
+            raise Act3dError(f"The mesh {path} {'is not a file' if file.exists() else 'does not exist'}.")
+        return _read_scene(path, file, None)
+    if staging is None:
+        raise Act3dError(f"The mesh {path} is on a bucket, so it needs a Staging to be copied into.")
+    with staging.file(path) as file, SideFiles(path, staging) as side_files:
+        return _read_scene(path, file, side_files)
+
+
+def _read_scene(path: str, file: Path, side_files: SideFiles | None) -> Scene:
     try:
-        parts = _read_parts(path)
+        parts = _read_parts(file, side_files)
     except Exception as error:  # trimesh's readers raise many kinds of error on a damaged file.
         raise Act3dError(f"Cannot read the mesh {path}: {_explain(error)}") from error
     if not parts:
@@ -63,10 +75,10 @@ def _explain(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _read_parts(path: Path) -> list[Part]:
+def _read_parts(path: Path, side_files: SideFiles | None) -> list[Part]:
     # trimesh splits a PLY's vertices by texture coordinate but leaves their colours in the old order.
     fix_texture = path.suffix.lower() == ".ply" and _names_texture(path)
-    loaded = trimesh.load_scene(path, process=False, fix_texture=fix_texture)
+    loaded = trimesh.load_scene(path, resolver=side_files, process=False, fix_texture=fix_texture)
     to_z_up = _Y_UP_TO_Z_UP if path.suffix.lower() in _Y_UP_SUFFIXES else np.eye(4)
     textures: dict[int, np.ndarray] = {}
     parts = []

@@ -16,6 +16,7 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from act3d_jax.errors import Act3dError
+from act3d_jax.staging import Staging
 from act3d_jax.world.camera import Camera, Lens
 from act3d_jax.world.scene import Scene, load_scene
 from act3d_jax.world.worker_process import Reply, Request
@@ -40,13 +41,14 @@ def resident_bytes(scene: Scene) -> int:
 class SceneCache(LRUCache[str, Scene]):
     """Loads scenes on demand, and notes those it lets go. One that exceeds the budget is kept alone."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, staging: Staging | None = None) -> None:
         budget = max(budget, 1)
         super().__init__(budget, getsizeof=lambda scene: min(resident_bytes(scene), budget))
         self.evicted: list[str] = []
+        self._staging = staging
 
     def __missing__(self, key: str) -> Scene:
-        self[key] = scene = load_scene(key)
+        self[key] = scene = load_scene(key, self._staging)
         if resident_bytes(scene) > _LARGE_SCENE:
             # trimesh's objects form cycles, and too few are made for the collector to run by itself.
             gc.collect()
@@ -85,9 +87,10 @@ def _exit_with(parent: int) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    descriptor, parent, width, height, budget = map(int, sys.argv[1:])
+    descriptor, parent, width, height, budget = map(int, sys.argv[1:6])
+    staging = Staging(Path(sys.argv[6]), float(sys.argv[7])) if sys.argv[6:] else None
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    lens, scenes = Lens(width, height), SceneCache(budget)
+    lens, scenes = Lens(width, height), SceneCache(budget, staging)
     with suppress(EOFError, ConnectionError), socket.socket(fileno=descriptor) as channel:
         reader = channel.makefile("rb")
         while True:

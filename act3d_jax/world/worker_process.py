@@ -10,6 +10,7 @@ import sys
 from threading import Lock
 
 from act3d_jax.errors import Act3dError
+from act3d_jax.staging import Staging
 from act3d_jax.world.camera import Bounds, Lens
 from act3d_jax.world.view import View
 
@@ -28,8 +29,9 @@ class WorkerLost(Exception):
 class WorkerProcess:
     """One thread may call `exchange`; any may call `close`."""
 
-    def __init__(self, lens: Lens, scene_cache_bytes: int, timeout: float) -> None:
+    def __init__(self, lens: Lens, scene_cache_bytes: int, timeout: float, staging: Staging | None) -> None:
         self._arguments = (os.getpid(), lens.width, lens.height, scene_cache_bytes)
+        self._staging = [str(staging.folder), str(staging.max_bytes)] if staging else []
         self._timeout = timeout
         self._lock = Lock()
         self._closed = False
@@ -59,7 +61,7 @@ class WorkerProcess:
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(self._timeout)
         self._reader = self._socket.makefile("rb", buffering=2**18)
-        arguments = map(str, (theirs.fileno(), *self._arguments))
+        arguments = map(str, (theirs.fileno(), *self._arguments, *self._staging))
         # Not multiprocessing: a fork hangs once JAX or OpenGL is running, and a spawn re-imports __main__.
         with theirs:
             self._process = subprocess.Popen(
