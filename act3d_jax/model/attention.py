@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.architecture import TextShape
 from act3d_jax.model.kernels import PLAIN, Kernels
-from act3d_jax.model.kernels.plain import CACHE_BLOCK, Keys, attend_cached, attend_packed
+from act3d_jax.model.kernels.arrays import ATTENDED as ATTENDED
+from act3d_jax.model.kernels.arrays import CACHE_PAGE, Cached, Keys
+from act3d_jax.model.kernels.attend import attend_cached, attend_packed
+from act3d_jax.model.kernels.per_device import per_device
 from act3d_jax.model.layers import OffsetRMSNorm, linear, rotate
 from act3d_jax.model.sharding import constrain
 from act3d_jax.model.span import Span
 
-ATTENDED = "attended"
-
 
 class KeyValueCache(NamedTuple):
-    keys: Keys
-    values: Keys
+    keys: Cached
+    values: Cached
 
 
 class GatedAttention(nnx.Module):
@@ -39,7 +39,8 @@ class GatedAttention(nnx.Module):
         self.k_norm = OffsetRMSNorm(shape.head_size, shape.eps)
 
     def empty_cache(self, slots: int, capacity: int) -> KeyValueCache:
-        capacity += -capacity % min(capacity, CACHE_BLOCK)
+        if self.kernels.decoding != "plain":
+            capacity += -capacity % CACHE_PAGE
         empty = jnp.zeros((slots, self.shape.kv_heads, capacity, self.shape.head_size), self.dtype)
         empty = constrain(empty, "batch", "heads", None, None)
         return KeyValueCache(empty, empty)
@@ -51,15 +52,15 @@ class GatedAttention(nnx.Module):
         size, kv_heads = self.shape.head_size, self.shape.kv_heads
         angles = _mrope_angles(span.positions, self.shape)
         q, gate = jnp.split(self.q_proj(x).reshape(batch, time, -1, 2 * size), 2, axis=-1)
-        q = rotate(self.q_norm(q), angles).reshape(batch, time, kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
+        q = rotate(self.q_norm(q), angles).reshape(batch, time, kv_heads, -1, size)
         k = rotate(self.k_norm(self.k_proj(x).reshape(batch, time, kv_heads, size)), angles)
         v = self.v_proj(x).reshape(k.shape)
         if cache is None:
-            out = checkpoint_name(attend_packed(q, k.swapaxes(1, 2), v.swapaxes(1, 2), span.index), ATTENDED)
+            out = attend_packed(self.kernels, q, k, v, span)
         else:
             cache = KeyValueCache(_write(cache.keys, k, span), _write(cache.values, v, span))
-            out = attend_cached(q, *cache, span)
-        out = out.transpose(0, 3, 1, 2, 4).reshape(gate.shape) * jax.nn.sigmoid(gate.astype(jnp.float32))
+            out = attend_cached(self.kernels, q, cache.keys, cache.values, span)
+        out = out.reshape(gate.shape) * jax.nn.sigmoid(gate.astype(jnp.float32))
         return self.o_proj(out.reshape(batch, time, -1)), cache
 
 
@@ -71,7 +72,15 @@ def _mrope_angles(positions: Int[Array, "batch time 3"], shape: TextShape) -> Fl
     return positions[..., axis].astype(jnp.float32) * frequencies
 
 
-def _write(cached: Keys, new: Float[Array, "batch time kv_head size"], span: Span) -> Keys:
-    slots = jnp.arange(len(new)) if span.slots is None else span.slots
+def _write(cached: Cached, new: Keys, span: Span) -> Cached:
+    def scatter(cached: Cached, new: Keys, places: Array, slots: Array | None = None) -> Cached:
+        slots = jnp.arange(len(new)) if slots is None else slots
+        # The heads are indexed too: XLA on a GPU transposes an array until its indexed axes come first.
+        heads = jnp.arange(cached.shape[1])
+        return cached.at[slots[:, None, None], heads, places[..., None]].set(new, mode="drop")
+
     places = jnp.where(span.valid, span.index, cached.shape[2])
-    return cached.at[slots[:, None], :, places].set(new, mode="drop")
+    rows, chosen = ("batch", []) if span.slots is None else (None, [(span.slots, ())])
+    return per_device(
+        scatter, (cached, (rows, "heads")), (new, (rows, None, "heads")), (places, (rows,)), *chosen
+    )

@@ -9,15 +9,9 @@ from jaxtyping import Array, Float, UInt8
 
 from act3d_jax.model.architecture import VisionShape
 from act3d_jax.model.kernels import PLAIN, Kernels
-from act3d_jax.model.layers import (
-    flat_dot,
-    linear,
-    map_used_chunks,
-    rotate,
-    scan_layers,
-    stacked,
-    wide_matmul,
-)
+from act3d_jax.model.kernels.attend import attend_patches
+from act3d_jax.model.layers import linear, map_used_chunks, rotate, scan_layers, stacked
+from act3d_jax.model.lora import flat_dot
 from act3d_jax.model.sharding import constrain
 
 CHUNK_PATCHES = 2048  # Frames of a row are encoded in chunks of about this size, and unused chunks skipped.
@@ -35,12 +29,10 @@ class VisionAttention(nnx.Module):
         )
         self.proj = linear(width, width, ("heads", "embed"), dtype, rngs, bias=True)
 
-    def __call__(self, x: Float[Array, "... patch width"], angles: Array) -> Array:
+    def __call__(self, x: Float[Array, "batch frame patch width"], angles: Array) -> Array:
         q, k, v = (project(x).reshape(*x.shape[:-1], self.heads, -1) for project in self.qkv)
-        q, k, v = (part.swapaxes(-2, -3) for part in (rotate(q, angles), rotate(k, angles), v))
-        scores = wide_matmul(q, k.mT) * q.shape[-1] ** -0.5
-        out = jax.nn.softmax(scores).astype(v.dtype) @ v
-        return self.proj(out.swapaxes(-2, -3).reshape(x.shape))
+        out = attend_patches(self.kernels, rotate(q, angles), rotate(k, angles), v)
+        return self.proj(out.reshape(x.shape))
 
 
 class VisionMlp(nnx.Module):

@@ -2,59 +2,46 @@
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from act3d_jax.model.kernels.arrays import ATTENDED, Cached, Keys, Patches, Queries
 from act3d_jax.model.layers import wide_matmul
 from act3d_jax.model.sharding import in_step
 from act3d_jax.model.span import Span
 
-type Queries = Float[Array, "batch kv_head group time size"]
-type Keys = Float[Array, "batch kv_head time size"]
+type QueriesByHead = Float[Array, "batch kv_head group time size"]
+type KeysByHead = Float[Array, "batch kv_head time size"]
 
-CACHE_BLOCK = 256
 MIN_QUERY_BLOCK, MAX_QUERY_BLOCKS = 512, 16
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
-
-
-def _scores(q: Queries, k: Keys, visible: Array) -> Array:
-    # A group's heads are laid end to end, so that each product is a plain matrix product.
-    flat = q.reshape(*q.shape[:2], -1, q.shape[-1])
-    # The second operand gets transposed in memory, so in decoding that had better be the few queries.
-    scores = wide_matmul(k, flat.mT).mT if q.shape[3] == 1 else wide_matmul(flat, k.mT)
-    return jnp.where(visible[:, None, None], scores.reshape(*q.shape[:-1], -1) * q.shape[-1] ** -0.5, MASKED)
-
-
-def _weigh(weights: Array, v: Keys) -> Array:
-    flat = weights.astype(v.dtype).reshape(*weights.shape[:2], -1, weights.shape[-1])
-    return wide_matmul(flat, v).reshape(*weights.shape[:-1], -1)
 
 
 def attend_packed(q: Queries, k: Keys, v: Keys, index: Int[Array, "batch time"]) -> Queries:
     """Blocks of queries, each against the keys up to its end: half the work, and no square of scores."""
     time = index.shape[1]
     block = max(MIN_QUERY_BLOCK, -(-time // MAX_QUERY_BLOCKS))
+    q, k, v = jnp.moveaxis(q, 1, 3), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-    def attend(q: Queries, k: Keys, v: Keys, index: Array) -> Queries:
+    def attend(q: QueriesByHead, k: KeysByHead, v: KeysByHead, index: Array) -> QueriesByHead:
         keys = jnp.arange(k.shape[2])
         distance = keys[-q.shape[3] :, None] - keys
         return _weigh(jax.nn.softmax(_scores(q, k, (distance >= 0) & (distance <= index[..., None]))), v)
 
-    if time <= block:
-        return attend(q, k, v, index)
+    attend_block = jax.checkpoint(attend) if time > block else attend
     blocks = []
     for start in range(0, time, block):
         end = start + block
-        blocks.append(
-            jax.checkpoint(attend)(q[..., start:end, :], k[:, :, :end], v[:, :, :end], index[:, start:end])
-        )
-    return jnp.concatenate(blocks, axis=3)
+        blocks.append(attend_block(q[..., start:end, :], k[:, :, :end], v[:, :, :end], index[:, start:end]))
+    return jnp.moveaxis(checkpoint_name(jnp.concatenate(blocks, axis=3), ATTENDED), 3, 1)
 
 
-def attend_cached(q: Queries, keys: Keys, values: Keys, span: Span) -> Queries:
+def attend_cached(q: Queries, keys: Cached, values: Cached, span: Span, block: int) -> Queries:
     """A running softmax over as many blocks of the cache as the longest row has filled."""
-    block = min(keys.shape[2], CACHE_BLOCK)
+    capacity = keys.shape[2]
+    q, block = jnp.moveaxis(q, 1, 3), min(capacity, block)
 
-    def read(cached: Keys, start: Array) -> Keys:
+    def read(cached: Cached, start: Array) -> KeysByHead:
         if span.slots is None:
             return jax.lax.dynamic_slice_in_dim(cached, start, block, axis=2)
         size = (1, cached.shape[1], block, cached.shape[3])
@@ -62,8 +49,9 @@ def attend_cached(q: Queries, keys: Keys, values: Keys, span: Span) -> Queries:
 
     def add_block(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = carry
-        start = number * block
-        scores = _scores(q, read(keys, start), start + jnp.arange(block) <= span.index[..., None])
+        start = jnp.minimum(number * block, capacity - block)  # The last block may overlap the one before.
+        places = start + jnp.arange(block)
+        scores = _scores(q, read(keys, start), (places >= number * block) & (places <= span.index[..., None]))
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = rescale * total + weights.sum(axis=-1, keepdims=True)
@@ -73,4 +61,23 @@ def attend_cached(q: Queries, keys: Keys, values: Keys, span: Span) -> Queries:
     per_query = (*q.shape[:-1], 1)
     start = (jnp.full(per_query, MASKED, jnp.float32), jnp.zeros(per_query), jnp.zeros(q.shape))
     _, total, out = jax.lax.fori_loop(0, blocks, add_block, start)
-    return out / total
+    return jnp.moveaxis(out / total, 3, 1)
+
+
+def attend_patches(q: Patches, k: Patches, v: Patches) -> Patches:
+    q, k, v = (part.swapaxes(-2, -3) for part in (q, k, v))
+    scores = wide_matmul(q, k.mT) * q.shape[-1] ** -0.5
+    return (jax.nn.softmax(scores).astype(v.dtype) @ v).swapaxes(-2, -3)
+
+
+def _scores(q: QueriesByHead, k: KeysByHead, visible: Array) -> Array:
+    # A group's heads are laid end to end, so that each product is a plain matrix product.
+    flat = q.reshape(*q.shape[:2], -1, q.shape[-1])
+    # The second operand gets transposed in memory, so in decoding that had better be the few queries.
+    scores = wide_matmul(k, flat.mT).mT if q.shape[3] == 1 else wide_matmul(flat, k.mT)
+    return jnp.where(visible[:, None, None], scores.reshape(*q.shape[:-1], -1) * q.shape[-1] ** -0.5, MASKED)
+
+
+def _weigh(weights: Array, v: KeysByHead) -> Array:
+    flat = weights.astype(v.dtype).reshape(*weights.shape[:2], -1, weights.shape[-1])
+    return wide_matmul(flat, v).reshape(*weights.shape[:-1], -1)
