@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,8 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def describe(url: str) -> Stored | None:
+    if not _split(url)[1]:  # A bucket is no object.
+        return None
     with suppress(MissingObject), _asking("read", url) as blob:
         blob.reload()
         return Stored(url, blob.generation, blob.size)
@@ -106,10 +109,12 @@ def in_parallel[Item, Result](work: Callable[[Item], Result], items: Iterable[It
 def _scan(urls: tuple[str, ...]) -> set[str]:
     """Lists a page from each name that no earlier page reached, which skips the objects in between."""
     root, names = _split(urls[0])[0], [_split(url)[1] for url in urls]
+    # Rights may be granted on a folder alone.
+    folder = f"{root}/{posixpath.commonpath(map(posixpath.dirname, names))}"
     found, start = set(), 0
     while start < len(names):
         span = {"start_offset": names[start], "end_offset": names[-1] + " "}
-        with _listing(root, max_results=_PAGE, fields="items(name),nextPageToken", **span) as blobs:
+        with _listing(folder, max_results=_PAGE, fields="items(name),nextPageToken", **span) as blobs:
             page = [blob.name for blob in blobs]
         found.update(f"{root}/{name}" for name in page)
         start = bisect_right(names, page[-1]) if len(page) == _PAGE else len(names)

@@ -49,15 +49,15 @@ class Staging:
         with ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with _locked(self.folder, fcntl.LOCK_EX), ExitStack() as hold:
+                with folder_lock(self.folder), ExitStack() as hold:
                     (entry / "files").mkdir(parents=True, exist_ok=True)
-                    hold.enter_context(_locked(entry, fcntl.LOCK_SH))
+                    hold.enter_context(folder_lock(entry, fcntl.LOCK_SH))
                     # The file system's own clock is too coarse to order uses.
                     os.utime(entry, ns=(time.time_ns(), time.time_ns()))
                     if not self._make_room(entry):
                         stack.callback(self._trim, entry)
                     stack.push(hold.pop_all())
-                with _locked(entry / "files", fcntl.LOCK_EX):
+                with folder_lock(entry / "files"):
                     absent = [one for one in wanted if not (entry / "files" / one.name).exists()]
                     bucket.in_parallel(partial(_download, entry), absent)
             except OSError as error:
@@ -65,7 +65,7 @@ class Staging:
             yield entry / "files"
 
     def _trim(self, current: Path) -> None:
-        with _locked(self.folder, fcntl.LOCK_EX):
+        with folder_lock(self.folder):
             self._make_room(current)
 
     def _make_room(self, current: Path) -> bool:
@@ -98,14 +98,15 @@ def _download(entry: Path, stored: Stored) -> None:
 
 
 def _evict(entry: Path) -> bool:
-    with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+    with suppress(BlockingIOError), folder_lock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
         shutil.rmtree(entry)
         return True
     return False
 
 
 @contextmanager
-def _locked(folder: Path, mode: int) -> Generator[None]:
+def folder_lock(folder: Path, mode: int = fcntl.LOCK_EX) -> Generator[None]:
+    """Among the processes of this machine."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, mode)

@@ -52,11 +52,12 @@ class Act3dRecords(tfds.core.ShardBasedBuilder, skip_registration=True):
 
 
 def build_dataset[Record: (Question, Trajectory)](
-    records: Sequence[Record], directory: Path
+    records: Sequence[Record], directory: str | os.PathLike[str]
 ) -> grain.MapDataset[Record]:
-    """The same records in the same order, read from files that are written once for each content."""
+    """The same records in the same order, read from local files that are written once for each content."""
     if not records:
         raise Act3dError("There are no records to build a dataset from.")
+    directory = Path(directory).expanduser()
     mesh_folder, texts = _encode(records)
     try:
         Act3dRecords(texts, directory).download_and_prepare()

@@ -97,7 +97,7 @@ def load_eval_questions(config: Config, file: AnyPath | None, scratch: AnyPath) 
 
 
 def _data_root(config: Config, workdir: AnyPath) -> str:
-    root = locate(config.data.root) if config.data.root else locate("data", locate(workdir))
+    root = locate(config.data.root) if config.data.root else locate("data", workdir)
     return root if is_remote(root) else str(Path(root).resolve())
 
 

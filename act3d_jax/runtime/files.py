@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from etils import epath
 from act3d_jax import bucket
 from act3d_jax.bucket import SCHEME, is_remote
 from act3d_jax.errors import Act3dError
-from act3d_jax.staging import Staging, cache_folder
+from act3d_jax.staging import Staging, cache_folder, folder_lock
 
 type AnyPath = str | os.PathLike[str]
 
@@ -42,7 +42,7 @@ def locate(path: AnyPath, folder: AnyPath = "") -> str:
     """The full name of `path`, which starts from `folder` if it is relative. Links are not followed."""
     text = os.fspath(path)
     if not _ADDRESS.match(text):
-        text = posixpath.join(folder, posixpath.expanduser(text))
+        text = posixpath.join(posixpath.expanduser(folder), posixpath.expanduser(text))
     if not _ADDRESS.match(text):
         return posixpath.abspath(text)
     if not re.match(rf"{SCHEME}\w", text):
@@ -67,6 +67,7 @@ def exists(path: AnyPath) -> bool:
     url = os.fspath(path)
     if not is_remote(url):
         return Path(url).exists()
+    # More than one, because the first may be markers of empty folders.
     return bool(bucket.files_in(url, recursive=True, limit=10) or bucket.describe(url))
 
 
@@ -132,6 +133,18 @@ def atomic_folder(target: AnyPath) -> Generator[Path]:
         partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_once(target: AnyPath, fill: Callable[[Path], object]) -> None:
+    """Has `fill` make the folder, unless it is whole. Of a machine's processes, only one does."""
+    if is_whole(target):
+        return
+    with ExitStack() as stack:
+        if not is_remote(target):
+            (parent := Path(target).parent).mkdir(parents=True, exist_ok=True)
+            stack.enter_context(folder_lock(parent))
+        if not is_whole(target):
+            fill(stack.enter_context(atomic_folder(target)))
 
 
 def local_copy(folder: AnyPath, cache: str, weights: bool = True) -> Path:

@@ -56,6 +56,15 @@ def test_checkpoints_cannot_be_contradicted(tmp_path, steps, data, message):
         begun(tmp_path, "sft/10", "grpo/2").begin(load_config("grpo_mixed"), STEPS | steps, DATA | data)
 
 
+def test_validation_that_changes_the_data_is_named_as_the_cause(tmp_path):
+    run, config = begun(tmp_path, "sft/10"), load_config("grpo_mixed", {"grpo.validate_every": 0})
+    with pytest.raises(Act3dError, match=r"sft\.data.*was on for grpo but is now on for none"):
+        run.begin(config, STEPS, DATA | {"sft.data": "more"})
+    run.begin(config, STEPS, DATA)
+    with pytest.raises(Act3dError, match=r"now 'edited'\. Choose a new"):
+        run.begin(config, STEPS, DATA | {"sft.data": "edited"})
+
+
 def test_one_run_at_a_time(tmp_path):
     with (
         Workdir(tmp_path).locked(),
