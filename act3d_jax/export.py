@@ -1,20 +1,18 @@
 """Writes a checkpoint as a Hugging Face folder that is a drop-in for the base model."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from act3d_jax.runtime.cli import CHECKPOINT_HELP, make_parser, run_command
-from act3d_jax.runtime.files import require_empty
-from act3d_jax.runtime.schema import ModelSettings
+from act3d_jax.runtime.files import as_path, require_empty
+from act3d_jax.runtime.schema import DataSettings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser("export", __doc__, "--checkpoint=runs/grpo_mixed --output=act3d-9b")
     parser.add_argument("--checkpoint", required=True, help=CHECKPOINT_HELP)
-    parser.add_argument("--output", required=True, type=Path, help="a new or empty folder")
+    parser.add_argument("--output", required=True, help="a new or empty folder")
     flags = parser.parse_args(arguments)
-    output = flags.output.expanduser()
+    output = as_path(flags.output)
     require_empty(output)
 
     import jax
@@ -24,16 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from act3d_jax.episode.chat import load_tokenizer, stop_ids
     from act3d_jax.learning.checkpoints import Checkpoint
-    from act3d_jax.model.exporting import export, write_template
-    from act3d_jax.runtime.mesh import make_mesh
 
-    checkpoint = Checkpoint.find(flags.checkpoint)
-    stops = stop_ids(load_tokenizer(checkpoint.files))
-    model = checkpoint.load(ModelSettings(dtype="float32"), make_mesh())
-    with TemporaryDirectory() as scratch:
-        template = Path(scratch) / "template"
-        write_template(checkpoint.files, template)
-        export(model, template, output, stops)
+    checkpoint = Checkpoint.find(flags.checkpoint, DataSettings().cache)
+    checkpoint.export(output, stop_ids(load_tokenizer(checkpoint.files)))
     print(f"Exported {checkpoint.step or checkpoint.files} to {output}")
 
 

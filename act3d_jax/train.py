@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from act3d_jax.errors import Act3dError
+from act3d_jax.errors import Act3dError, SharedError
 from act3d_jax.runtime.cli import make_parser, parse_with_config, run_command
 from act3d_jax.runtime.schema import Config
-from act3d_jax.runtime.workdir import Workdir
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -18,37 +17,41 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def train(config: Config) -> None:
     # Imported here, so that --help and a misspelt setting answer at once.
     from act3d_jax.data.corpus import load_corpus
-    from act3d_jax.learning.checkpoints import Checkpoint
-    from act3d_jax.learning.recipe import run_recipe
-    from act3d_jax.learning.scratch_model import write_scratch_model
-    from act3d_jax.rollout.arena import make_prompts, open_arena
-    from act3d_jax.runtime.mesh import make_mesh
+    from act3d_jax.learning import preflight
+    from act3d_jax.learning.recipe import Recipe
+    from act3d_jax.learning.startup import find_base, lay_out
+    from act3d_jax.rollout.arena import open_arena
+    from act3d_jax.runtime import hosts
+    from act3d_jax.runtime.cluster import join_cluster
+    from act3d_jax.runtime.workdir import Workdir
     from act3d_jax.scoring.choice import open_judge
 
-    run, prompts = Workdir(config.workdir), make_prompts(config)
-    mesh = make_mesh(config.mesh.fsdp, config.mesh.tensor)
-    with run.locked(), ExitStack() as stack:
-        run.check_config(config)
+    join_cluster()
+    run = Workdir(config.workdir)
+    with ExitStack() as stack:
+        hosts.on_first(lambda: stack.enter_context(run.locked()))
+        hosts.on_first(lambda: run.check_config(config))
+        preflight.check_workdir(run)
         # Both are tried before the model, which may be a long download, and reported together.
         problems = []
         try:
-            judge = stack.enter_context(open_judge(config.judge))
+            judge = hosts.together(lambda: stack.enter_context(open_judge(config.judge)))
         except Act3dError as error:
             problems.append(str(error))
         try:
-            corpus = load_corpus(config)
+            corpus = hosts.first_then_others(lambda: load_corpus(config))
         except Act3dError as error:
             problems.append(str(error))
         if problems:
-            raise Act3dError("\n".join(problems))
+            raise SharedError("\n".join(problems))
 
-        if run.last_step("sft"):  # From here on, the run holds all that it needs of the base model.
-            base = Checkpoint(run.template, run.last_checkpoint("sft"))
-        elif config.model.path:
-            base = Checkpoint.find(config.model.path)
-        else:
-            base = Checkpoint(write_scratch_model(run.path / "data", config.seed, prompts))
-        run_recipe(stack.enter_context(open_arena(config, base.files, judge, mesh)), corpus, base, run)
+        files = find_base(config, run, weights=False).files
+        like, mesh = lay_out(config, files, training=True)
+        arena = hosts.together(lambda: stack.enter_context(open_arena(config, files, judge, mesh)))
+        hosts.on_first(lambda: arena.check_prompts(corpus.all_questions()))
+        preflight.check_rendering(arena, corpus.all_questions()[0])
+        preflight.check_rollout(like.architecture, mesh, config.rollout.driver)
+        Recipe(arena, corpus, like, find_base(config, run, weights=True), run).run()
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class ChatFormat:
             raise Act3dError(f"{tokenizer.name_or_path} has no chat template (chat_template.jinja).")
         if len(tokenizer) > vocab:
             raise Act3dError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {vocab}.")
-        self._tokenizer, self._system = tokenizer, system
+        self._tokenizer, self._system, self.vocab = tokenizer, system, vocab
         self._control: dict[str, int] = tokenizer.get_added_vocab()
         self._split = re.compile(
             f"({'|'.join(map(re.escape, sorted(self._control, key=len, reverse=True)))})"

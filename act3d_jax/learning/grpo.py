@@ -1,6 +1,6 @@
 """GRPO: sample groups of episodes, and move towards those that did better than their group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
@@ -9,6 +9,7 @@ import grain
 import jax
 import numpy as np
 
+from act3d_jax.data.pipeline import batches
 from act3d_jax.episode.play import Transcript
 from act3d_jax.episode.records import Question
 from act3d_jax.learning.learner import Learner
@@ -16,7 +17,9 @@ from act3d_jax.learning.objectives import GrpoObjective, group_advantages
 from act3d_jax.learning.packing import MicroBatch, Packer, Rows
 from act3d_jax.model.qwen import Qwen35
 from act3d_jax.rollout.arena import Arena, behaviour
+from act3d_jax.runtime import hosts
 from act3d_jax.runtime.schema import GrpoSettings
+from act3d_jax.runtime.shards import Shards
 from act3d_jax.scoring.reward import RewardTerms, reward_terms
 
 
@@ -24,20 +27,30 @@ def grpo_steps(
     learner: Learner,
     arena: Arena,
     packer: Packer,
-    batches: grain.MapDataset[list[Question]],
+    dataset: grain.MapDataset[Question],
     steps: range,
     reference: Qwen35,
 ) -> Iterator[dict[str, float]]:
     config, settings = arena.config, arena.config.grpo
     limits = replace(arena.limits, context=config.grpo_context, tokens=settings.tokens)
-    weights = RewardTerms(**config.reward.model_dump())
+    weights, own = RewardTerms(**config.reward.model_dump()), own_episodes(settings, arena.shards)
+    prompts = batches(dataset, settings.prompts, config.seed, [number // settings.group for number in own])
     for step in steps:
-        questions = [question for question in batches[step - 1] or () for _ in range(settings.group)]
+        questions = dict(zip(own, prompts[step - 1] or (), strict=True))
         key = jax.random.fold_in(jax.random.key(config.seed), step)
-        judged, cost = arena.play(learner.model, questions, limits, settings.temperature, key)
-        terms = np.array([reward_terms(one.episode, one.correct, weights) for one in judged])
+        judged, cost = arena.play(
+            learner.model,
+            questions,
+            limits,
+            settings.temperature,
+            key,
+            beside=(learner.optimizer_state, reference),
+        )
+        terms = np.array(
+            hosts.merge({n: reward_terms(one.episode, one.correct, weights) for n, one in judged.items()})
+        )
         advantages = group_advantages(terms.sum(axis=1).reshape(-1, settings.group)).ravel()
-        transcripts = [one.transcript for one in judged]
+        transcripts = {number: one.transcript for number, one in judged.items()}
         yield {
             **grpo_update(learner, reference, packer, transcripts, advantages, settings),
             "reward": terms.sum(axis=1).mean(),
@@ -46,29 +59,38 @@ def grpo_steps(
                 for name, mean in zip(RewardTerms._fields, terms.mean(axis=0), strict=True)
             },
             "nonzero_advantage_share": np.mean(advantages != 0),
-            **behaviour(judged),
-            "tokens": sum(len(transcript.token_ids) for transcript in transcripts),
+            **behaviour(judged.values()),
+            "tokens": hosts.add_up(sum(len(transcript.token_ids) for transcript in transcripts.values()))[0],
             **cost,
         }
+
+
+def own_episodes(settings: GrpoSettings, shards: Shards) -> list[int]:
+    """A group shares its scene, so it stays on one host, as far as every update still fills every shard."""
+    episodes = settings.prompts * settings.group
+    runs = (run for run in range(settings.group, 0, -1) if settings.group % run == 0)
+    run = next((run for run in runs if episodes // settings.updates % (run * shards.count) == 0), 1)
+    return shards.share(episodes, run)
 
 
 def grpo_update(
     learner: Learner,
     reference: Qwen35,
     packer: Packer,
-    transcripts: Sequence[Transcript],
+    transcripts: Mapping[int, Transcript],
     advantages: np.ndarray,
     settings: GrpoSettings,
 ) -> dict[str, float]:
-    """One pass over a step's episodes, in `settings.updates` equal parts."""
-    start = perf_counter()
-    size = len(transcripts) // settings.updates
-    parts = [slice(first, first + size) for first in range(0, len(transcripts), size)]
-    # The first update runs on the weights that sampled, so its own pass gives its old log-probabilities.
-    prepared = [
-        grpo_batch(learner, reference, packer, transcripts[part], advantages[part], settings, part.start == 0)
-        for part in parts
-    ]
+    """One pass over a step's episodes, in `settings.updates` equal parts. `transcripts` are this host's."""
+    start, size = perf_counter(), len(advantages) // settings.updates
+    prepared = []
+    for update in range(settings.updates):
+        numbers = [number for number in transcripts if number // size == update]
+        part = [transcripts[number] for number in numbers]
+        # The first update runs on the weights that sampled, so its own pass gives its old log-probabilities.
+        prepared.append(
+            grpo_batch(learner, reference, packer, part, advantages[numbers], settings, update == 0)
+        )
     scored = perf_counter()
 
     updates, gaps = [], []
@@ -79,10 +101,11 @@ def grpo_update(
             old = current if objective.on_policy else objective.old
             gaps.append(np.abs(old - micro.sampler_logprobs)[rows.trained])
     gap = np.concatenate(gaps)
+    total, count = hosts.add_up(float(gap.sum()), gap.size)
     return {
         **{name: fmean(figures[name] for figures in updates) for name in updates[0]},
-        "logprob_gap": float(gap.mean()),
-        "logprob_gap_max": float(gap.max()),
+        "logprob_gap": total / count,
+        "logprob_gap_max": max(hosts.gather(float(gap.max(initial=0)))),
         "seconds/scoring": scored - start,
         "seconds/update": perf_counter() - scored,
     }
@@ -97,8 +120,9 @@ def grpo_batch(
     settings: GrpoSettings,
     on_policy: bool,
 ) -> tuple[list[MicroBatch], list[tuple[Rows, GrpoObjective]]]:
-    """Every episode weighs the same, whatever its length."""
-    weights = 1 / (len(transcripts) * np.array([sum(transcript.model_mask) for transcript in transcripts]))
+    """Every episode weighs the same, whatever its length or host."""
+    (episodes,) = hosts.add_up(len(transcripts))
+    weights = 1 / (episodes * np.array([sum(transcript.model_mask) for transcript in transcripts]))
 
     def objective(micro: MicroBatch) -> GrpoObjective:
         return GrpoObjective(

@@ -1,48 +1,68 @@
 """The one training loop, for both stages. A stage resumes from its newest checkpoint."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from time import perf_counter
+from typing import Any
 
-from act3d_jax.learning.checkpoints import OPTIMIZER, Checkpoint, Saver, restore
+from act3d_jax.episode.records import Question
+from act3d_jax.errors import Preempted
 from act3d_jax.learning.learner import Learner
 from act3d_jax.learning.metrics import metrics_log
-from act3d_jax.learning.packing import Packer
+from act3d_jax.learning.store import OPTIMIZER, WEIGHTS, Saver
+from act3d_jax.model.tuning import trained
 from act3d_jax.rollout.arena import Arena
-from act3d_jax.runtime.mesh import batch_shards
+from act3d_jax.rollout.evaluation import validate
+from act3d_jax.runtime import hosts
+from act3d_jax.runtime.cluster import PreemptionWatch
 from act3d_jax.runtime.workdir import Workdir
-
-# Takes the learner through some steps, yielding each one's figures. Data and randomness depend on the
-# step's number alone, so weights and optimizer state are all that a checkpoint needs.
-type Steps = Callable[[Learner, Packer, range], Iterator[dict[str, float]]]
 
 
 def train_stage(
-    stage: str, run_steps: Steps, total: int, initial: Checkpoint, arena: Arena, run: Workdir
+    stage: str,
+    steps: range,
+    results: Iterator[dict[str, float]],
+    learner: Learner,
+    reference: Any,
+    arena: Arena,
+    validation: Sequence[Question],
+    run: Workdir,
 ) -> None:
-    config, environment, mesh = arena.config, arena.environment, arena.mesh
-    settings, temperature, context = {
-        "sft": (config.sft, 1.0, config.env.context),
-        "grpo": (config.grpo, config.grpo.temperature, config.grpo_context),
-    }[stage]
-    image = environment.chat.image
-    rows = config.packing.rows * batch_shards(mesh)
-    packer = Packer(rows, config.packing.row_tokens, context, image, environment.observation_tokens())
+    """`results` takes the learner through `steps`, yielding each one's figures.
 
-    done, saved = run.last_step(stage), run.last_checkpoint(stage)
-    model = (Checkpoint(run.template, saved) if saved else initial).load(config.model, mesh)
-    learner = Learner(model, settings, arena.distribution(temperature), image, mesh)
-    if saved:
-        learner.optimizer_state = restore(saved / OPTIMIZER, learner.optimizer_state, mesh)
-
-    steps = range(done + 1, total + 1)
-    with (
-        Saver(run.checkpoints / stage, config.checkpoint.keep) as saver,
-        metrics_log(run.path, stage, done, total) as log,
-    ):
-        start = perf_counter()
-        for step, figures in zip(steps, run_steps(learner, packer, steps), strict=True):
-            seconds = perf_counter() - start
+    Data and randomness depend on a step's number alone, so only weights and optimizer state are saved.
+    """
+    settings = arena.config.checkpoint
+    validate_every = getattr(arena.config, stage).validate_every if validation else 0
+    with ExitStack() as stack:
+        preemption = stack.enter_context(PreemptionWatch())
+        saver = stack.enter_context(Saver(run.checkpoints / stage, settings.keep))
+        log = hosts.together(
+            lambda: (
+                hosts.is_first()
+                and stack.enter_context(metrics_log(run.path, stage, steps[0] - 1, steps[-1]))
+            )
+        )
+        start = saved_at = perf_counter()
+        for step, figures in zip(steps, results, strict=True):
+            seconds, accuracy = perf_counter() - start, None
+            figures |= {"seconds": seconds, "tokens_per_second": figures["tokens"] / seconds}
+            if validate_every and step % validate_every == 0:
+                accuracy = validate(arena, learner.model, validation, (learner.optimizer_state, reference))
+                figures["validation_accuracy"] = accuracy
             start = perf_counter()
-            log(step, figures | {"seconds": seconds, "tokens_per_second": figures["tokens"] / seconds})
-            if step % config.checkpoint.every == 0 or step == total:
-                saver.save(step, learner.model, learner.optimizer_state)
+            if log:
+                log(step, figures)
+
+            # Now, if another step like this one would end too late. Host 0's clock decides.
+            late = hosts.gather(start - saved_at + seconds > 60 * settings.minutes)[0]
+            preempted = preemption.noticed()
+            if step % settings.every == 0 or step == steps[-1] or accuracy is not None or late or preempted:
+                if log:
+                    log.flush()
+                saved_at = perf_counter()
+                saver.save(
+                    step, {WEIGHTS: trained(learner.model), OPTIMIZER: learner.optimizer_state}, accuracy
+                )
+            if preempted:
+                raise Preempted(f"Preempted. Saved {stage} step {step}; the same command resumes from it.")

@@ -38,10 +38,14 @@ class GrpoObjective(NamedTuple):
         clipped = -self.advantage * jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
         policy = jnp.maximum(plain, clipped)
         policy = jnp.where(self.advantage < 0, jnp.minimum(policy, -self.advantage * self.dual_clip), policy)
-        drift = jnp.clip(self.reference - logprobs, -20, 20)
-        kl = jnp.clip(jnp.expm1(drift) - drift, -10, 10)
-        terms = {"loss": policy + self.kl_weight * kl, "kl": kl, "clip_share": clipped > plain}
+        loss = policy + self.kl_weight * self._divergence(logprobs)
+        # `kl` is that of the policy that sampled, so it is zero throughout the first step.
+        terms = {"loss": loss, "kl": self._divergence(old), "clip_share": clipped > plain}
         return {name: jnp.sum(self.weight * term) for name, term in terms.items()}
+
+    def _divergence(self, logprobs: PerTarget) -> PerTarget:
+        drift = jnp.clip(self.reference - logprobs, -20, 20)
+        return jnp.clip(jnp.expm1(drift) - drift, -10, 10)
 
 
 def group_advantages(rewards: Float[np.ndarray, "prompt sample"]) -> Float[np.ndarray, "prompt sample"]:

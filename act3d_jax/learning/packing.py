@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import batched, zip_longest
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from act3d_jax.episode.images import ImageGrid
 from act3d_jax.episode.play import Transcript
+from act3d_jax.runtime import hosts
 
 
 class Rows(NamedTuple):
@@ -31,26 +34,31 @@ class MicroBatch(NamedTuple):
     sampler_logprobs: Float[np.ndarray, "row target"]
 
     def per_target(self, per_episode: np.ndarray) -> Float[np.ndarray, "row target"]:
-        return np.where(self.rows.trained, per_episode[self.episode], 0).astype(np.float32)
+        values = np.zeros(self.episode.shape, np.float32)
+        values[self.rows.trained] = per_episode[self.episode[self.rows.trained]]
+        return values
 
 
 @dataclass(frozen=True)
 class Packer:
-    rows: int  # In a micro-batch, over all devices.
+    rows: int  # In a micro-batch, over this host's batch shards.
     row_tokens: int
     context: int  # The longest that a transcript can be.
     image: ImageGrid
     tokens_per_frame: int  # A row has room for one frame in this many tokens.
 
     def pack(self, transcripts: Sequence[Transcript]) -> list[MicroBatch]:
-        lengths = [max(len(one.token_ids), len(one.frames) * self.tokens_per_frame) for one in transcripts]
-        rows = _first_fit(lengths, self.row_length(max(lengths)))
-        batches = [rows[at : at + self.rows] for at in range(0, len(rows), self.rows)]
-        fullest = (max(sum(lengths[number] for number in row) for row in batch) for batch in batches)
-        return [
-            self._fill(batch, transcripts, self.row_length(used))
-            for batch, used in zip(batches, fullest, strict=True)
-        ]
+        """All hosts get as many micro-batches, of the same lengths. One with less work pads them out."""
+        own = [max(len(one.token_ids), len(one.frames) * self.tokens_per_frame) for one in transcripts]
+        everyone = hosts.gather((own, self.rows))
+        time = self.row_length(max(max(lengths, default=0) for lengths, _ in everyone))
+        plans = [batched(_first_fit(lengths, time), rows) for lengths, rows in everyone]
+        micro_batches = []
+        for parts in zip_longest(*plans, fillvalue=()):
+            pairs = zip(parts, everyone, strict=True)
+            used = max(sum(lengths[number] for number in row) for part, (lengths, _) in pairs for row in part)
+            micro_batches.append(self.fill(parts[jax.process_index()], transcripts, self.row_length(used)))
+        return micro_batches
 
     def row_length(self, tokens: int) -> int:
         """`row_tokens` times 1, 1.5, 2, 3, 4, 6, ...: little padding, and few shapes to compile."""
@@ -60,7 +68,7 @@ class Packer:
         fitting = next(rung for rung in (length, length * 3 // 2, length * 2) if rung >= tokens)
         return min(fitting, max(self.context, self.row_tokens, tokens))
 
-    def _fill(self, members: list[list[int]], transcripts: Sequence[Transcript], time: int) -> MicroBatch:
+    def fill(self, members: Sequence[list[int]], transcripts: Sequence[Transcript], time: int) -> MicroBatch:
         shape = (self.rows, time)
         tokens, index, sources, targets, episode = (np.zeros(shape, np.int32) for _ in range(5))
         valid, trained, logprobs = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.float32)

@@ -16,7 +16,7 @@ from act3d_jax.episode.turns import CLOSE_ANSWER, OPEN_ANSWER, write_call
 from act3d_jax.model.architecture import FULL, LINEAR, Architecture
 from act3d_jax.model.exporting import write_weights
 from act3d_jax.model.qwen import Qwen35
-from act3d_jax.runtime.files import atomic_folder, write_json
+from act3d_jax.runtime.files import AnyPath, atomic_folder, write_json
 from act3d_jax.teaching.geometric import teach
 from act3d_jax.teaching.questions import make_tasks
 from act3d_jax.world.rooms import COLOURS, FURNITURE, make_room
@@ -71,8 +71,7 @@ SPECIAL = [*STOP_TOKENS, "<|im_start|>", *VISION_TOKENS]
 TAGS = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")]
 
 
-def write_scratch_model(root: Path, seed: int, prompts: Prompts) -> Path:
-    target = root / f"model-seed{seed}"
+def write_scratch_model(target: AnyPath, seed: int, prompts: Prompts) -> None:
     with atomic_folder(target) as folder:
         tokenizer = _make_tokenizer(_phrases(prompts))
         tokenizer.save(str(folder / "tokenizer.json"))
@@ -92,7 +91,6 @@ def write_scratch_model(root: Path, seed: int, prompts: Prompts) -> Path:
         write_weights(
             jax.jit(lambda key: Qwen35(architecture, rngs=nnx.Rngs(key)))(jax.random.key(seed)), folder
         )
-    return target
 
 
 def _phrases(prompts: Prompts) -> list[str]:

@@ -69,9 +69,13 @@ class Architecture:
                 "tower (model_type 'qwen3_5') is supported."
             )
         try:
-            return cls(_text_shape(config), _vision_shape(config["vision_config"], read_preprocessor(folder)))
+            return cls.parse(config, read_preprocessor(folder))
         except KeyError as error:
             raise Act3dError(f"The model's config in {folder} lacks {error}.") from None
+
+    @classmethod
+    def parse(cls, config: dict[str, Any], preprocessor: dict[str, Any]) -> Architecture:
+        return cls(_text_shape(config), _vision_shape(config["vision_config"], preprocessor))
 
 
 def read_json(path: Path) -> Any:

@@ -9,6 +9,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from act3d_jax.model.lora import Linear
+
 
 @jax.custom_vjp
 def wide_matmul(a: Array, b: Array) -> Array:
@@ -23,11 +25,6 @@ def _wide_matmul_backward(inputs: tuple[Array, Array], cotangent: Array) -> tupl
 wide_matmul.defvjp(lambda a, b: (wide_matmul(a, b), (a, b)), _wide_matmul_backward)
 
 
-def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"], *_: Any, **__: Any) -> Array:
-    """`x @ weight` on a flattened `x`. Otherwise a CPU's backward pass slowly transposes activations."""
-    return (x.reshape(-1, x.shape[-1]) @ weight).reshape(*x.shape[:-1], -1)
-
-
 def linear(
     fan_in: int,
     fan_out: int,
@@ -35,12 +32,9 @@ def linear(
     dtype: DTypeLike,
     rngs: nnx.Rngs,
     bias: bool = False,
-) -> nnx.Linear:
+) -> Linear:
     """Float32 weights that are cast to `dtype` where they are used."""
-    metadata = {"axes": axes}
-    return nnx.Linear(
-        fan_in, fan_out, use_bias=bias, dtype=dtype, dot_general=flat_dot, kernel_metadata=metadata, rngs=rngs
-    )
+    return Linear(fan_in, fan_out, use_bias=bias, dtype=dtype, kernel_metadata={"axes": axes}, rngs=rngs)
 
 
 def stacked[Module](build: Callable[[nnx.Rngs], Module], count: int, rngs: nnx.Rngs) -> Module:

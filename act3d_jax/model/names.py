@@ -5,10 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from act3d_jax.model.architecture import LINEAR
 from act3d_jax.model.qwen import Qwen35
+from act3d_jax.model.tuning import ADAPTER, by_name
 
 EMBEDDING, HEAD = "model.language_model.embed_tokens.weight", "lm_head.weight"
 
@@ -31,28 +30,29 @@ class Source:
     shape: tuple[int, ...]  # Of our part of each tensor, as the files orient it.
     first_row: int
 
-    @property
-    def rows(self) -> slice:
-        return slice(self.first_row, self.first_row + self.shape[0])
 
-
-def sources(model: Qwen35) -> list[Source]:
-    """One entry for each of `jax.tree.leaves(model)`, which may be abstract."""
-    found, rows_taken = [], Counter[str]()
-    for path, leaf in jax.tree.leaves_with_path(model):
-        ours = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+def sources(model: Qwen35) -> dict[str, Source]:
+    """By our name, for every array but adapters. `model` may be abstract."""
+    found, rows_taken = {}, Counter[str]()
+    for ours, leaf in by_name(model).items():
+        if ADAPTER in ours:
+            continue
         names, stacked = _tensor_names(ours, leaf, model)
         transposed = ours.endswith(".kernel")
         shape = leaf.shape[1:] if stacked else leaf.shape
         shape = shape[::-1] if transposed else shape
-        found.append(Source(names, stacked, transposed, shape, rows_taken[names[0]]))
+        found[ours] = Source(names, stacked, transposed, shape, rows_taken[names[0]])
         rows_taken[names[0]] += shape[0]
     return found
 
 
 def tensor_shapes(model: Qwen35) -> dict[str, tuple[int, ...]]:
     # The last part of a joined tensor comes last, and tells its full height.
-    return {name: (source.rows.stop, *source.shape[1:]) for source in sources(model) for name in source.names}
+    return {
+        name: (source.first_row + source.shape[0], *source.shape[1:])
+        for source in sources(model).values()
+        for name in source.names
+    }
 
 
 def _tensor_names(name: str, leaf: Any, model: Qwen35) -> tuple[tuple[str, ...], bool]:

@@ -12,11 +12,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.architecture import LINEAR, Architecture, TextShape
-from act3d_jax.model.attention import ATTENDED, GatedAttention
+from act3d_jax.model.attention import GatedAttention
 from act3d_jax.model.deltanet import GatedDeltaNet
+from act3d_jax.model.kernels import PLAIN, Kernels
+from act3d_jax.model.kernels.arrays import ATTENDED
 from act3d_jax.model.layers import OffsetRMSNorm, linear, scan_layers, stacked, wide_matmul
 from act3d_jax.model.sharding import constrain
 from act3d_jax.model.span import Span
+from act3d_jax.model.tuning import in_compute_type, merged
 from act3d_jax.model.vision import VisionTower
 
 type Cache = list[Any]  # One entry per layer.
@@ -34,9 +37,15 @@ class Mlp(nnx.Module):
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, kind: str, shape: TextShape, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, kind: str, shape: TextShape, dtype: DTypeLike, kernels: Kernels, rngs: nnx.Rngs
+    ) -> None:
         self.input_layernorm = OffsetRMSNorm(shape.width, shape.eps)
-        self.mixer: Any = (GatedDeltaNet if kind == LINEAR else GatedAttention)(shape, dtype, rngs)
+        self.mixer: Any = (
+            GatedDeltaNet(shape, dtype, rngs)
+            if kind == LINEAR
+            else GatedAttention(shape, dtype, rngs, kernels)
+        )
         self.post_attention_layernorm = OffsetRMSNorm(shape.width, shape.eps)
         self.mlp = Mlp(shape, dtype, rngs)
 
@@ -55,19 +64,26 @@ class Qwen35(nnx.Module):
         architecture: Architecture,
         dtype: DTypeLike = jnp.float32,
         remat: bool = True,
+        kernels: Kernels = PLAIN,
+        freeze_vision: bool = False,
         *,
         rngs: nnx.Rngs,
     ) -> None:
         shape = architecture.text
         self.architecture, self.dtype, self.remat = architecture, jnp.dtype(dtype), remat
-        self.visual = VisionTower(architecture.vision, self.dtype, remat, rngs)
+        self.kernels, self.freeze_vision = kernels, freeze_vision
+        self.visual = VisionTower(architecture.vision, self.dtype, remat, rngs, kernels)
         self.embed_tokens = nnx.Embed(
             shape.vocab, shape.width, embedding_metadata={"axes": ("vocab", "embed")}, rngs=rngs
         )
         repeats = len(shape.layer_types) // shape.period
         self.layers = nnx.List(
             [
-                stacked(lambda rngs, kind=kind: DecoderLayer(kind, shape, self.dtype, rngs), repeats, rngs)
+                stacked(
+                    lambda rngs, kind=kind: DecoderLayer(kind, shape, self.dtype, kernels, rngs),
+                    repeats,
+                    rngs,
+                )
                 for kind in shape.layer_types[: shape.period]
             ]
         )
@@ -111,21 +127,11 @@ class Qwen35(nnx.Module):
         return logits.reshape(*hidden.shape[:-1], -1)
 
 
-def in_compute_type(model: Qwen35) -> Qwen35:
-    """A copy for inference, with equal results: only weights that every use would cast are narrowed."""
-
-    def narrow(path: Any, array: Array) -> Array:
-        name = jax.tree_util.keystr(path)
-        return array.astype(model.dtype) if "kernel" in name or "embed_tokens" in name else array
-
-    return jax.tree.map_with_path(narrow, model)
-
-
 class CachedQwen35(nnx.Module):
     """The same model with its layers unstacked, so that a decoding step slices no weights or cache."""
 
     def __init__(self, model: Qwen35) -> None:
-        model = in_compute_type(model)
+        model = in_compute_type(merged(model))
         shape = model.architecture.text
         self.layers = nnx.List(
             [

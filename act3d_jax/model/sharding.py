@@ -45,6 +45,21 @@ def shardings(tree: Any, mesh: Mesh, rules: Rules = TRAINING) -> Any:
     return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, nnx.Param))
 
 
+def placed(tree: Any, mesh: Mesh, rules: Rules = TRAINING) -> Any:
+    """The shapes of `tree`, each with its sharding."""
+    return jax.tree.map(
+        lambda array, place: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place),
+        tree,
+        shardings(tree, mesh, rules),
+    )
+
+
+def bytes_per_device(tree: Any) -> int:
+    """Of arrays, or of shapes that have been `placed`. One that occurs twice counts once."""
+    leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values()
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     """Pins an activation's layout, when there is a mesh to lay it out on."""
     mesh = jax.sharding.get_abstract_mesh()

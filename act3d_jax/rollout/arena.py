@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,18 +22,27 @@ from act3d_jax.episode.play import Environment, Limits, Played, Transcript
 from act3d_jax.episode.prompts import Prompts
 from act3d_jax.episode.records import Question
 from act3d_jax.episode.rules import Episode
-from act3d_jax.errors import Act3dError
+from act3d_jax.errors import Act3dError, SharedError
 from act3d_jax.model.architecture import Architecture, read_preprocessor
 from act3d_jax.model.distribution import Distribution
 from act3d_jax.model.qwen import Qwen35
+from act3d_jax.model.sharding import bytes_per_device
 from act3d_jax.rollout.layout import LoopLayout
+from act3d_jax.rollout.memory import slots_that_fit, useful_slots
 from act3d_jax.rollout.sampler import Sampler
-from act3d_jax.runtime.mesh import batch_shards
+from act3d_jax.runtime import hosts
+from act3d_jax.runtime.hardware import Hardware
 from act3d_jax.runtime.schema import Config
+from act3d_jax.runtime.shards import Shards
 from act3d_jax.scoring.judge import Judge
 from act3d_jax.scoring.reward import ask_judge
+from act3d_jax.staging import Staging
 from act3d_jax.world.camera import Bounds, Lens
 from act3d_jax.world.pool import RenderPool
+
+MAX_WORKERS = 64
+
+logger = logging.getLogger(__name__)
 
 
 class Judged(NamedTuple):
@@ -48,26 +58,28 @@ def make_prompts(config: Config) -> Prompts:
 @contextmanager
 def open_arena(config: Config, model_files: Path, judge: Judge, mesh: Mesh) -> Generator[Arena]:
     lens, prompts, render = Lens(config.env.width, config.env.height), make_prompts(config), config.render
-    vocab = Architecture.read(model_files).text.vocab
-    # One core is left to drive the devices.
-    workers = render.workers or max(1, min(32, len(os.sched_getaffinity(0)) - 1))
-    with RenderPool(lens, workers, render.scene_cache_mb, render.frame_cache_mb) as pool:
-        chat = ChatFormat(
-            load_tokenizer(model_files), read_preprocessor(model_files), lens, prompts.system, vocab
-        )
-        yield Arena(config, Environment(pool, chat, prompts), judge, mesh, vocab)
+    # One core is left to drive each device.
+    spare = len(os.sched_getaffinity(0)) - jax.local_device_count()
+    workers = render.workers or max(1, min(MAX_WORKERS, spare))
+    staging = Staging.for_scenes(config.data.cache, config.data.cache_gb)
+    with RenderPool(lens, workers, render.scene_cache_mb, render.frame_cache_mb, staging=staging) as pool:
+        yield Arena(config, Environment(pool, make_chat(config, model_files), prompts), judge, mesh)
+
+
+def make_chat(config: Config, model_files: Path) -> ChatFormat:
+    lens, vocab = Lens(config.env.width, config.env.height), Architecture.read(model_files).text.vocab
+    tokenizer, preprocessor = load_tokenizer(model_files), read_preprocessor(model_files)
+    return ChatFormat(tokenizer, preprocessor, lens, make_prompts(config).system, vocab)
 
 
 class Arena:
-    def __init__(
-        self, config: Config, environment: Environment, judge: Judge, mesh: Mesh, vocab: int
-    ) -> None:
-        self.config, self.environment, self.mesh = config, environment, mesh
+    def __init__(self, config: Config, environment: Environment, judge: Judge, mesh: Mesh) -> None:
+        self.config, self.environment, self.mesh, self.shards = config, environment, mesh, Shards(mesh)
         self._judge = judge
         env = config.env
         self.limits = Limits(env.max_moves, env.context, env.prompt_tokens, env.answer_tokens)
-        self._allowed = ~np.isin(np.arange(vocab), environment.chat.banned_ids)
-        self._samplers: dict[LoopLayout, Sampler] = {}
+        self._allowed = ~np.isin(np.arange(environment.chat.vocab), environment.chat.banned_ids)
+        self._samplers: dict[Hashable, Sampler] = {}
         if (room := config.grpo_context - env.prompt_tokens) <= (reserve := environment.reserve(self.limits)):
             raise Act3dError(
                 f"grpo.tokens and env.context leave {room} tokens after the prompt, but forcing an answer of "
@@ -86,13 +98,17 @@ class Arena:
     def play(
         self,
         model: Qwen35,
-        questions: Sequence[Question],
+        questions: Mapping[int, Question],
         limits: Limits,
         temperature: float,
         key: jax.Array,
         on_finish: Callable[[int, Played], None] = lambda number, played: None,
-    ) -> tuple[list[Judged], dict[str, float]]:
-        """One judged episode per question, and what they cost. Judging overlaps the rollout."""
+        beside: Any = (),
+    ) -> tuple[dict[int, Judged], dict[str, float]]:
+        """A judged episode for each of this host's questions, by its number, and what those of all cost.
+
+        Judging overlaps the rollout. `beside` holds whatever else lies on the devices meanwhile.
+        """
         ended: dict[int, tuple[Played, Future[bool]]] = {}
         unsettled: deque[Future[bool]] = deque()
 
@@ -105,38 +121,57 @@ class Arena:
             on_finish(number, played)
 
         start = perf_counter()
-        plays = [self.environment.play(question, limits) for question in questions]
-        sampler = self._sampler(limits.context, len(plays))
+        plays = {number: self.environment.play(question, limits) for number, question in questions.items()}
+        sampler = self._sampler(model, beside, limits.context, sum(hosts.gather(len(plays))))
         cost = sampler.run(model, self.distribution(temperature), key, plays, finish)
         sampled_at = perf_counter()
-        judged = [Judged(*played, verdict.result()) for _, (played, verdict) in sorted(ended.items())]
-        sampled = sum(sum(one.transcript.model_mask) for one in judged)
+        judged = hosts.together(
+            lambda: {
+                number: Judged(*played, verdict.result())
+                for number, (played, verdict) in sorted(ended.items())
+            }
+        )
+        sampled = sum(sum(one.transcript.model_mask) for one in judged.values())
+        sampled, slot_steps, waited = hosts.add_up(sampled, *cost)
         return judged, {
             "seconds/rollout": sampled_at - start,
-            "seconds/frame_wait": cost.waited_seconds,
+            "seconds/frame_wait": waited / self.shards.count,
             "seconds/judge_wait": perf_counter() - sampled_at,
             "sampled_tokens_per_second": sampled / (sampled_at - start),
-            "slot_occupancy": sampled / cost.slot_steps,
+            "slot_occupancy": sampled / slot_steps,
         }
 
-    def _sampler(self, capacity: int, episodes: int) -> Sampler:
-        chat, settings = self.environment.chat, self.config.rollout
-        # An idle slot costs as much as a busy one. Powers of two let similar jobs share one program.
-        needed = 2 ** math.ceil(math.log2(math.ceil(episodes / batch_shards(self.mesh))))
-        settings = settings.model_copy(update={"slots": min(settings.slots, needed)})
+    def _sampler(self, model: Qwen35, beside: Any, capacity: int, episodes: int) -> Sampler:
+        chat, settings, memory = self.environment.chat, self.config.rollout, Hardware.present().memory
+        resident = bytes_per_device((model, beside)) if memory else 0
+        slots = settings.slots or slots_that_fit(model, capacity, resident, self.mesh, memory)
+        if not slots:
+            raise SharedError(
+                f"The devices have no memory left for an episode of {capacity} tokens. "
+                "`python -m act3d_jax.plan` says which setting to change."
+            )
+        slots = min(slots, useful_slots(episodes, self.shards.count))
         longest = self.environment.observation_tokens()
-        layout = LoopLayout.choose(settings, capacity, longest, chat.image, chat.stop_ids)
-        if layout not in self._samplers:
-            self._samplers[layout] = Sampler(layout, self.mesh)
-        return self._samplers[layout]
+        layout = LoopLayout.choose(settings, slots, capacity, longest, chat.image, chat.stop_ids)
+        if (program := (layout, jax.tree.structure(model))) not in self._samplers:
+            logger.info(
+                "Rollout: %d episodes at a time, of up to %d tokens.", slots * self.shards.count, capacity
+            )
+            self._samplers[program] = Sampler(model, layout, self.mesh, settings.driver)
+        return self._samplers[program]
 
 
-def behaviour(judged: Sequence[Judged]) -> dict[str, float]:
-    figures = {
-        "accuracy": [one.correct for one in judged],
-        "moves": [len(one.episode.actions) for one in judged],
-        "grounded_share": [one.episode.grounded for one in judged],
-        "format_errors": [one.episode.format_error for one in judged],
-        "forced_share": [one.episode.stop_reason != "answer" for one in judged],
-    }
-    return {name: float(np.mean(values)) for name, values in figures.items()}
+def behaviour(judged: Iterable[Judged]) -> dict[str, float]:
+    """Means over the episodes of all hosts."""
+    names = ("accuracy", "moves", "grounded_share", "format_errors", "forced_share")
+    own = [
+        (
+            correct,
+            len(episode.actions),
+            episode.grounded,
+            episode.format_error,
+            episode.stop_reason != "answer",
+        )
+        for episode, _, correct in judged
+    ]
+    return dict(zip(names, np.mean([*chain(*hosts.gather(own))], axis=0).tolist(), strict=True))

@@ -45,7 +45,7 @@ class Bridge:
         self._waiting: list[_Seat] = []
         self._ready: deque[_Seat] = deque()
         self._decoding: list[_Seat] = []
-        self.waited_seconds = 0.0
+        self.steps, self.waited_seconds = 0, 0.0
 
     def poll(self, report: Report) -> int:
         self._collect(report)
@@ -61,7 +61,8 @@ class Bridge:
             self.waited_seconds += time.monotonic() - now
         return READ if self._ready else DECODE if self._decoding or self._waiting else FINISHED
 
-    def fetch(self) -> Reading:
+    def fetch(self) -> tuple[Reading, np.int32]:
+        """The next reading, and whether another is ready."""
         reading = self._layout.empty_reading()
         seats = [self._ready.popleft() for _ in range(min(self._layout.read_rows, len(self._ready)))]
         for row, seat in enumerate(seats):
@@ -80,8 +81,7 @@ class Bridge:
             else:
                 reading.limit[row] = cue.limit
                 self._decoding.append(seat)
-        reading.more[...] = bool(self._ready)
-        return reading
+        return reading, np.int32(bool(self._ready))
 
     def _next_piece(self, cue: Cue, start: int) -> tuple[int, ...]:
         end, image = start + self._layout.piece_tokens, self._layout.image
@@ -93,6 +93,7 @@ class Bridge:
 
     def _collect(self, report: Report) -> None:
         drawn = report.tokens != NO_TOKEN
+        self.steps += int(drawn.any(axis=1).sum())
         if not np.isfinite(report.logprobs[drawn]).all():
             raise Act3dError(
                 "The model's probabilities are not finite; its weights are damaged or have diverged."

@@ -25,6 +25,7 @@ class LoopLayout:
     def choose(
         cls,
         settings: RolloutSettings,
+        slots: int,
         capacity: int,
         observation: int,
         image: ImageGrid,
@@ -32,8 +33,8 @@ class LoopLayout:
     ) -> LoopLayout:
         """A piece is long enough for an observation of `observation` tokens; longer cues take several."""
         piece = observation + 1 + -(observation + 1) % 8
-        rows = min(settings.slots, max(1, settings.read_tokens // piece))
-        return cls(settings.slots, capacity, settings.poll_tokens, piece, rows, image, stop_ids)
+        rows = min(slots, max(1, settings.read_tokens // piece))
+        return cls(slots, capacity, settings.poll_tokens, piece, rows, image, stop_ids)
 
     def empty_reading(self) -> Reading:
         rows = self.read_rows
@@ -42,5 +43,4 @@ class LoopLayout:
             *(np.zeros(rows, np.int32) for _ in range(4)),
             tokens=np.zeros((rows, self.piece_tokens), np.int32),
             frames=np.zeros((rows, *self.image.frame_shape), np.uint8),
-            more=np.zeros((), np.int32),
         )

@@ -4,10 +4,11 @@ A slot is decoding, waiting for the host, reading a cue, or free. No slot waits 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.distribution import Distribution
@@ -16,7 +17,7 @@ from act3d_jax.model.qwen import Cache, CachedQwen35
 from act3d_jax.model.sharding import in_step
 from act3d_jax.model.span import Span
 from act3d_jax.rollout.layout import LoopLayout
-from act3d_jax.rollout.messages import FINISHED, NO_TOKEN, READ, Reading, Report
+from act3d_jax.rollout.messages import DECODE, FINISHED, NO_TOKEN, READ, Reading, Report
 
 
 class Slots(NamedTuple):
@@ -30,38 +31,36 @@ class Slots(NamedTuple):
     remaining: Int[Array, " slot"]  # Tokens left in the turn; zero when not decoding.
 
 
+class Policy(NamedTuple):
+    model: CachedQwen35
+    distribution: Distribution
+    key: Array
+
+
 def play_episodes(
-    model: CachedQwen35,
-    distribution: Distribution,
-    key: Array,
-    layout: LoopLayout,
-    poll: Callable[[Report], Array],
-    fetch: Callable[[Array], Reading],
-) -> Int[Array, ""]:
-    """Runs until the host has no episodes left. Returns the number of decoding steps."""
+    slots: Slots,
+    read: Callable[[Slots, Reading], Slots],
+    decode: Callable[[Slots], tuple[Slots, Report]],
+    poll: Callable[[Report], Any],
+    fetch: Callable[[Any], tuple[Reading, Any]],
+    repeat: Callable[[Any, Any, Any], Any],
+) -> Slots:
+    """Runs until the host has no episodes left. `repeat` is `lax.while_loop`, or its like in Python."""
 
-    def read_next(carry: tuple[Slots, Array]) -> tuple[Slots, Array]:
-        # The flag is passed only so that each fetch depends on the call before it, which fixes their order.
-        reading = fetch(carry[1])
-        return _read(model, carry[0], reading, layout), in_step(reading.more)
+    def read_next(carry: tuple[Slots, Any]) -> tuple[Slots, Any]:
+        reading, more = fetch(carry[1])
+        return read(carry[0], reading), more
 
-    def round_trip(carry: tuple[Slots, Array, Array]) -> tuple[Slots, Array, Array]:
-        slots, status, steps = carry
-        slots, _ = jax.lax.while_loop(
-            lambda carry: carry[1] > 0, read_next, (slots, jnp.int32(status == READ))
-        )
-        slots, report, taken = _decode(model, distribution, key, slots, layout)
-        return slots, in_step(poll(report)), steps + taken
+    def round_trip(carry: tuple[Slots, Any]) -> tuple[Slots, Any]:
+        slots, _ = repeat(lambda carry: carry[1] > 0, read_next, (carry[0], np.int32(1) * (carry[1] == READ)))
+        slots, report = decode(slots)
+        return slots, poll(report)
 
-    zeros = jnp.zeros(layout.slots, jnp.int32)
-    hidden = jnp.zeros((layout.slots, model.ends.architecture.text.width), model.ends.dtype)
-    slots = Slots(model.empty_cache(layout.slots, layout.capacity), hidden, zeros, zeros, zeros, zeros)
-    start = (slots, in_step(poll(_empty_report(slots, layout))), jnp.int32(0))
-    return jax.lax.while_loop(lambda carry: carry[1] != FINISHED, round_trip, start)[2]
+    return repeat(lambda carry: carry[1] != FINISHED, round_trip, (slots, np.int32(DECODE)))[0]
 
 
-def _read(model: CachedQwen35, slots: Slots, reading: Reading, layout: LoopLayout) -> Slots:
-    offsets = jnp.arange(layout.piece_tokens)
+def read(layout: LoopLayout, policy: Policy, slots: Slots, reading: Reading) -> Slots:
+    model, offsets = policy.model, jnp.arange(layout.piece_tokens)
     index, valid = reading.start[:, None] + offsets, offsets < reading.count[:, None]
     positions, feature_index, advance = place_tokens(reading.tokens, index, valid, layout.image)
     first = jnp.where(reading.start > 0, slots.position.at[reading.slots].get(mode="clip"), 0)
@@ -87,10 +86,9 @@ def _read(model: CachedQwen35, slots: Slots, reading: Reading, layout: LoopLayou
     )
 
 
-def _decode(
-    model: CachedQwen35, distribution: Distribution, key: Array, slots: Slots, layout: LoopLayout
-) -> tuple[Slots, Report, Array]:
+def decode(layout: LoopLayout, policy: Policy, slots: Slots) -> tuple[Slots, Report]:
     """Up to `poll_tokens` tokens for each slot that is in a turn."""
+    model, distribution, key = policy
     episode_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, slots.episode)
 
     def step(carry: tuple[Slots, Report, Array]) -> tuple[Slots, Report, Array]:
@@ -113,9 +111,6 @@ def _decode(
     def unfinished(carry: tuple[Slots, Report, Array]) -> Array:
         return (carry[2] < layout.poll_tokens) & (in_step(carry[0].remaining.max()) > 0)
 
-    return jax.lax.while_loop(unfinished, step, (slots, _empty_report(slots, layout), jnp.int32(0)))
-
-
-def _empty_report(slots: Slots, layout: LoopLayout) -> Report:
     shape = (layout.poll_tokens, layout.slots)
-    return Report(jnp.full(shape, NO_TOKEN, jnp.int32), jnp.zeros(shape), slots.remaining)
+    empty = Report(jnp.full(shape, NO_TOKEN, jnp.int32), jnp.zeros(shape), slots.remaining)
+    return jax.lax.while_loop(unfinished, step, (slots, empty, jnp.int32(0)))[:2]

@@ -1,4 +1,4 @@
-"""What crosses the host callbacks. Every shape is static."""
+"""What passes between device and host. Every shape is static."""
 
 from typing import Any, NamedTuple
 
@@ -26,4 +26,3 @@ class Reading(NamedTuple):
     limit: Int[Any, " row"]  # Of the turn that follows; zero if another piece comes first.
     tokens: Int[Any, "row time"]
     frames: UInt8[Any, "row y x 3"]
-    more: Int[Any, ""]  # Whether another reading is ready.

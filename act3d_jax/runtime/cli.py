@@ -2,15 +2,20 @@
 
 import argparse
 import logging
+import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from act3d_jax.errors import Act3dError
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from act3d_jax.errors import Act3dError, Preempted, SharedError
 from act3d_jax.runtime.config import load_config
 from act3d_jax.runtime.schema import Config
 
 CHECKPOINT_HELP = "a run's folder, an Orbax step, a Hugging Face folder or a hub id"
+PREEMPTED = 75  # EX_TEMPFAIL: run the command again.
 _OVERRIDE = "--config."
 
 
@@ -49,9 +54,24 @@ def run_command(main: Callable[[], None]) -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        main()
-    except (Act3dError, OSError) as error:
+        with logging_redirect_tqdm([logger]):
+            main()
+    except Preempted as notice:
+        logger.info("%s", notice)
+        sys.exit(PREEMPTED)
+    except SharedError as error:
         sys.exit(f"Error: {error}")
+    except (Act3dError, OSError) as error:
+        _leave(f"Error: {error}", 1)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        _leave("Interrupted.", 130)
+    except Exception:
+        _leave(traceback.format_exc(), 1)
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        # An orderly exit would wait for the other hosts, which are waiting for this one.
+        os._exit(status)
+    sys.exit(status)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 from threadpoolctl import threadpool_limits
 
@@ -24,12 +26,33 @@ def make_mesh(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] | None = No
     if devices[0].platform == "cpu":
         _use_one_blas_thread()
     shape = (count // (shards * tensor), shards, tensor)
-    return jax.make_mesh(shape, (*BATCH_AXES, TENSOR_AXIS), axis_types=(AxisType.Auto,) * 3, devices=devices)
+    return Mesh(_arrange(devices, shape), (*BATCH_AXES, TENSOR_AXIS), (AxisType.Auto,) * 3)
 
 
 def batch_shards(mesh: Mesh) -> int:
     """How many groups of devices work on different episodes."""
     return mesh.size // mesh.shape[TENSOR_AXIS]
+
+
+def describe(mesh: Mesh) -> str:
+    return " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+
+
+def tpu_slices(devices: Sequence[Any]) -> int:
+    return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
+
+
+def _arrange(devices: Sequence[Any], shape: tuple[int, int, int]) -> np.ndarray:
+    """Puts the tensor axis on the fastest links, and only the data axis between TPU slices."""
+    if devices[0].platform != "tpu":
+        return np.reshape(sorted(devices, key=lambda device: (device.process_index, device.id)), shape)
+    if (slices := tpu_slices(devices)) == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    if shape[0] % slices:
+        raise Act3dError(f"mesh.fsdp x mesh.tensor must fit in one of the {slices} TPU slices.")
+    return mesh_utils.create_hybrid_device_mesh(
+        (shape[0] // slices, *shape[1:]), (slices, 1, 1), devices, allow_split_physical_axes=True
+    )
 
 
 def _use_one_blas_thread() -> None:

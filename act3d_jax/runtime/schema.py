@@ -132,7 +132,7 @@ class EvalSettings(Section):
 
 class RolloutSettings(Section):
     driver: Literal["callback", "host"] = "callback"
-    slots: PositiveInt = 16
+    slots: NonNegativeInt = 0
     poll_tokens: PositiveInt = 8
     read_tokens: PositiveInt = 512
 
@@ -150,7 +150,7 @@ class RenderSettings(Section):
 
 class MeshSettings(Section):
     fsdp: NonNegativeInt = 0
-    tensor: PositiveInt = 1
+    tensor: NonNegativeInt = 0
 
 
 class CheckpointSettings(Section):

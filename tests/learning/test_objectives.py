@@ -87,6 +87,11 @@ def test_pitfall_3_packed_sft_matches_separate_episodes_in_transformers(learner,
     assert_gradients_match(gradient, reference, tmp_path)
 
 
+def k3(drift):
+    drift = drift.clamp(-20, 20)
+    return (drift.exp() - drift - 1).clamp(-10, 10).mean()
+
+
 @pytest.mark.parametrize("on_policy", [False, True])
 def test_grpo_matches_the_formulas(learner, random_model, tmp_path, on_policy):
     current = learner.model
@@ -110,9 +115,8 @@ def test_grpo_matches_the_formulas(learner, random_model, tmp_path, on_policy):
         if advantage < 0:
             capped += int((ratio > 3).sum())
             loss = loss.clamp(max=3 * abs(advantage))
-        drift = (reference - logprob).clamp(-20, 20)
-        kls.append((drift.exp() - drift - 1).clamp(-10, 10).mean())
-        losses.append(loss.mean() + 0.1 * kls[-1])
+        kls.append(k3(reference - before))
+        losses.append(loss.mean() + 0.1 * k3(reference - logprob))
     loss = torch.stack(losses).mean()
     loss.backward()
 

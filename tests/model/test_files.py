@@ -11,12 +11,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from act3d_jax.errors import Act3dError
+from act3d_jax.model.architecture import Architecture
 from act3d_jax.model.exporting import export, write_template
-from act3d_jax.model.loading import abstract_model, model_folder
+from act3d_jax.model.loading import model_folder
 from act3d_jax.model.names import tensor_shapes
+from act3d_jax.model.published import PREPROCESSOR, published_architecture
 from act3d_jax.model.sharding import DECODING, shardings
+from act3d_jax.model.tuning import by_name
 from tests.support.models import load_reference
-from tests.support.ours import load, mesh_of
+from tests.support.ours import load, mesh_of, shapes_of
 
 INDEX = "model.safetensors.index.json"
 
@@ -27,7 +30,7 @@ def test_the_9b_has_the_released_tensors(qwen_files):
             row["name"]: tuple(map(int, row["shape"].split(",")))
             for row in csv.DictReader(table, delimiter="\t")
         }
-    model = abstract_model(qwen_files)
+    model = shapes_of(qwen_files)
     assert tensor_shapes(model) == {
         name: shape for name, shape in released.items() if not name.startswith("mtp.")
     }
@@ -44,13 +47,21 @@ def test_other_sizes_have_the_tensors_of_transformers(qwen_files, tmp_path, size
     shutil.copyfile(qwen_files / "preprocessor_config.json", tmp_path / "preprocessor_config.json")
     with torch.device("meta"):
         reference = Qwen3_5ForConditionalGeneration(AutoConfig.from_pretrained(tmp_path))
-    assert tensor_shapes(abstract_model(tmp_path)) == {
+    assert tensor_shapes(shapes_of(tmp_path)) == {
         name: tuple(w.shape) for name, w in reference.named_parameters()
     }
 
 
+@pytest.mark.parametrize("size", ["0.8B", "2B", "4B", "9B", "27B"])
+def test_the_built_in_shapes_are_the_released_ones(qwen_files, size):
+    config = qwen_files / ("config.json" if size == "9B" else f"other_sizes/config_{size}.json")
+    preprocessor = json.loads((qwen_files / "preprocessor_config.json").read_text())
+    assert published_architecture(size) == Architecture.parse(json.loads(config.read_text()), preprocessor)
+    assert PREPROCESSOR.items() <= preprocessor.items()
+
+
 def test_the_9b_is_spread_evenly_over_the_mesh(qwen_files):
-    model, mesh = abstract_model(qwen_files), mesh_of(2, 2)
+    model, mesh = shapes_of(qwen_files), mesh_of(2, 2)
 
     def share(places):
         pairs = zip(jax.tree.leaves(model), jax.tree.leaves(places), strict=True)
@@ -88,7 +99,8 @@ def released(random_model, tmp_path):
 def test_pitfall_24_import_then_export_returns_the_same_files(released, tmp_path):
     output = tmp_path / "export"
     write_template(released, tmp_path / "template")
-    export(load(released, mesh_of(2, 2)), tmp_path / "template", output, stop_ids=(7, 5))
+    model = load(released, mesh_of(2, 2))
+    export(model, by_name(model).get, tmp_path / "template", output, stop_ids=(7, 5))
 
     assert {file.name for file in output.iterdir()} == {file.name for file in released.iterdir()} | {
         "generation_config.json"
@@ -132,14 +144,13 @@ def test_a_config_that_does_not_fit_is_refused(released, change, message):
 
 
 def test_a_hub_id_is_downloaded(random_model, monkeypatch):
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", {"Qwen/Qwen3.5-9B": str(random_model)}.__getitem__
-    )
-    assert model_folder("Qwen/Qwen3.5-9B") == random_model
+    hub = {"Qwen/Qwen3.5-9B": str(random_model)}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: hub[name])
+    assert model_folder("Qwen/Qwen3.5-9B", cache="") == random_model
     with pytest.raises(Act3dError, match="Qwen/Absent is no folder, and the Hugging Face hub"):
-        model_folder("Qwen/Absent")
+        model_folder("Qwen/Absent", cache="")
 
 
 def test_a_mistyped_folder_is_not_sought_on_the_hub(tmp_path):
     with pytest.raises(Act3dError, match="no model folder"):
-        model_folder(str(tmp_path / "absent"))
+        model_folder(str(tmp_path / "absent"), cache="")

@@ -54,9 +54,8 @@ def scripted(number, delay=0.0):
 
 def run(sampler, model, plays, temperature=0.7, seed=0):
     ended = {}
-    sampler.run(
-        model, Distribution(np.float32(temperature), ALLOWED), jax.random.key(seed), plays, ended.__setitem__
-    )
+    distribution = Distribution(np.float32(temperature), ALLOWED)
+    sampler.run(model, distribution, jax.random.key(seed), dict(enumerate(plays)), ended.__setitem__)
     return [ended[number] for number in range(len(plays))]
 
 
@@ -66,8 +65,8 @@ def model(random_model):
 
 
 @pytest.fixture(scope="module")
-def sampler():
-    return Sampler(LAYOUT, mesh_of())
+def sampler(model):
+    return Sampler(model, LAYOUT, mesh_of())
 
 
 @pytest.fixture(scope="module")
@@ -93,17 +92,26 @@ def test_results_do_not_depend_on_timing_but_on_the_key(sampler, model, episodes
     assert run(sampler, model, [scripted(0), scripted(1)], seed=1)[1].token_ids != episodes[1].token_ids
 
 
+def test_the_host_driver_gives_equal_episodes_without_callbacks(model, episodes, monkeypatch):
+    monkeypatch.setattr("act3d_jax.rollout.sampler.io_callback", None)
+    driven = run(Sampler(model, LAYOUT, mesh_of(), "host"), model, [scripted(number) for number in range(11)])
+    assert [(one.token_ids, one.logprobs) for one in driven] == [
+        (one.token_ids, one.logprobs) for one in episodes
+    ]
+
+
 @pytest.mark.parametrize("axes", [{"fsdp": 2, "tensor": 2}, {"data": 2, "fsdp": 2}], ids=str)
 def test_a_2x2_mesh_samples_the_same_episodes(random_model, episodes, axes):
-    mesh = mesh_of(**axes)
-    sharded = run(Sampler(LAYOUT, mesh), load(random_model, mesh), [scripted(number) for number in range(11)])
+    model = load(random_model, mesh := mesh_of(**axes))
+    sharded = run(Sampler(model, LAYOUT, mesh), model, [scripted(number) for number in range(11)])
     for ours, expected in zip(sharded, episodes, strict=True):
         assert ours.token_ids == expected.token_ids
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
 
 
-def test_bfloat16_stays_close_to_transformers_in_float32(sampler, random_model):
-    episode = run(sampler, load(random_model, dtype="bfloat16"), [scripted(3)])[0]
+def test_bfloat16_stays_close_to_transformers_in_float32(random_model):
+    model = load(random_model, dtype="bfloat16")
+    episode = run(Sampler(model, LAYOUT, mesh_of()), model, [scripted(3)])[0]
     with torch.no_grad():
         expected = reference_logprobs(load_reference(random_model), random_model, episode, 0.7, BANNED)
     assert 1e-4 < np.abs(np.compress(episode.model_mask, episode.logprobs) - expected.numpy()).mean() < 0.1
@@ -147,7 +155,7 @@ def test_pitfall_8_a_favoured_vision_token_is_never_sampled(sampler, model, toke
         biased,
         everything,
         jax.random.key(0),
-        [one_turn(20) for _ in range(6)],
+        {number: one_turn(20) for number in range(6)},
         lambda _, t: unbanned.extend(t),
     )
     assert token in unbanned

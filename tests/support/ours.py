@@ -4,9 +4,13 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
+from act3d_jax.model.architecture import Architecture
+from act3d_jax.model.blueprint import abstract_model, new_adapters
 from act3d_jax.model.exporting import write_weights
-from act3d_jax.model.loading import abstract_model, load_weights
+from act3d_jax.model.loading import load_weights
+from act3d_jax.model.tuning import filled
 from act3d_jax.runtime.mesh import make_mesh
+from act3d_jax.runtime.schema import LoraSettings, ModelSettings
 from tests.support.models import relative_error
 
 
@@ -14,8 +18,16 @@ def mesh_of(fsdp=1, tensor=1, data=1):
     return make_mesh(fsdp, tensor, jax.devices()[: data * fsdp * tensor])
 
 
-def load(folder, mesh=None, dtype="float32", remat=True):
-    return load_weights(folder, abstract_model(folder, dtype, remat), mesh or mesh_of())
+def shapes_of(folder, dtype="float32", rank=0, **settings):
+    return abstract_model(
+        Architecture.read(folder), ModelSettings(dtype=dtype, **settings), LoraSettings(rank=rank)
+    )
+
+
+def load(folder, mesh=None, rank=0, **settings):
+    like, mesh = shapes_of(folder, rank=rank, **settings), mesh or mesh_of()
+    adapters = new_adapters(like, LoraSettings(rank=rank), jax.random.key(0), mesh)
+    return filled(load_weights(folder, like, mesh), adapters)
 
 
 def assert_gradients_match(ours, reference, scratch, tolerance=1e-4):
