@@ -1,8 +1,14 @@
 #!/usr/bin/env bash
-# Makes .venv from a pinned requirements file and checks the GL libraries. Usage: setup.sh REQUIREMENTS
+# Makes .venv from a pinned requirements file and checks the GL libraries.
+# Usage: setup.sh REQUIREMENTS [tpu|cuda]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-requirements=$1
+requirements=${1:-} extra=${2:-}
+# uv only warns of an unknown extra, and JAX would then train on the CPU.
+if [[ ! -f $requirements || ! $extra =~ ^(tpu|cuda)?$ ]]; then
+  echo "Usage: setup.sh REQUIREMENTS [tpu|cuda]" >&2
+  exit 2
+fi
 version=$(<.python-version)
 
 # Installs Debian packages if that needs no password, and otherwise prints the command.
@@ -10,9 +16,10 @@ install_packages() {
   local root=()
   [ "$(id -u)" = 0 ] || root=(sudo -n)
   echo "Installing $*" >&2
-  "${root[@]}" apt-get update -qq >&2 &&
-    "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2 &&
-    return
+  # A new cloud VM may list a dead repository, and its automatic upgrades hold apt's locks for minutes.
+  "${root[@]}" apt-get update -qq >&2 || true
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=600 "$@" >&2 && return
   printf 'Run this, then try again:\n  sudo apt-get update && sudo apt-get install -y %s\n' "$*" >&2
   exit 1
 }
@@ -26,7 +33,7 @@ if command -v dpkg-query >/dev/null; then
   [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
 fi
 
-stamp=.venv/.installed-$(cat "$requirements" pyproject.toml .python-version <(pwd) | sha256sum | cut -c1-16)
+stamp=.venv/.installed-$(cat "$requirements" pyproject.toml .python-version <(pwd) | sha256sum | cut -c1-16)$extra
 [ ! -e "$stamp" ] || exit 0
 
 # uv installs many times faster than pip, and fetches the right Python where the machine has another.
@@ -40,5 +47,6 @@ if [ ! -x "$uv" ]; then
 fi
 export UV_SYSTEM_CERTS=${UV_SYSTEM_CERTS:-1}
 [ -x .venv/bin/python ] || "$uv" venv --python "$version" .venv
-"$uv" pip install --python .venv --compile-bytecode --requirement "$requirements" --editable .
+# Resolved together, so that the pinned JAX decides the version of its plugin.
+"$uv" pip install --python .venv --compile-bytecode --requirement "$requirements" --editable ".${extra:+[$extra]}"
 touch "$stamp"
