@@ -10,9 +10,9 @@ from typing import Any
 # Python puts this script's folder on the path, but `scripts.benchmarks` is found from the one above.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from act3d_jax.errors import Act3dError
+from scripts.benchmarks import SIDES
 from scripts.benchmarks.sizes import SIZES
-
-SIDES = {"baseline": "scripts.benchmarks.baseline:Baseline", "ours": "scripts.benchmarks.ours:Ours"}
 
 
 def positive(text: str) -> int:
@@ -46,7 +46,8 @@ def as_table(report: dict[str, Any]) -> str:
         for dtype, figures in runs.items()
     }
     lines = [
-        ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in report["work"].items()),
+        f"On the {report['platform'].upper()}: "
+        + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in report["work"].items()),
         " " * 24 + "".join(f"{title:>20}" for title in columns),
     ]
     for name in dict.fromkeys(name for figures in columns.values() for name in figures):
@@ -62,8 +63,12 @@ def main() -> None:
     # Imported late, so that --help does not wait for the mesh libraries.
     from scripts.benchmarks.comparison import compare
 
-    sides = {name: SIDES[name] for name in arguments.sides}
-    report = compare(sides, arguments.dtypes, SIZES[arguments.size], arguments.groups, arguments.repeats)
+    try:
+        report = compare(
+            arguments.sides, arguments.dtypes, SIZES[arguments.size], arguments.groups, arguments.repeats
+        )
+    except Act3dError as error:
+        sys.exit(f"Error: {error}")
     print(json.dumps(report) if arguments.json else as_table(report))
 
 

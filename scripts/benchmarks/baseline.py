@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5MLP, Qwen3_5RMSNorm, Qwen3_5RMSNormGated
 
 from scripts.benchmarks.torch_policy import Model, Trajectory, load_model, sampled_logprobs
+from scripts.benchmarks.torch_presence import TORCH_DEVICES
 from scripts.benchmarks.torch_sampler import Sampler
 from scripts.benchmarks.workload import GROUP_SIZE, Workload
 
@@ -22,8 +23,10 @@ class Baseline:
     def __init__(self, workload: Workload, dtype: str) -> None:
         torch.manual_seed(0)
         self.workload = workload
-        self.policy = load_model(workload.model_folder, getattr(torch, dtype))
-        self.reference = load_model(workload.model_folder, getattr(torch, dtype))
+        self.policy, self.reference = (
+            load_model(workload.model_folder, getattr(torch, dtype), TORCH_DEVICES[workload.platform])
+            for _ in range(2)
+        )
         if self.policy.config.get_text_config().hidden_size >= NARROWEST_COMPILED:
             _compile(self.policy)
             _compile(self.reference)
@@ -57,7 +60,11 @@ class Baseline:
             start = time.perf_counter()
             trajectories = sampler.roll_out(pool)
             sampled = time.perf_counter()
-            self._update(trajectories, torch.tensor([episode.reward for episode in workload.episodes]))
+            rewards = torch.tensor(
+                [episode.reward for episode in workload.episodes], device=self.policy.device
+            )
+            self._update(trajectories, rewards)
+            self.masters[-1].sum().item()  # Waits for a GPU to finish.
             return {"rollout": sampled - start, "update": time.perf_counter() - sampled}
 
     def _update(self, trajectories: list[Trajectory], rewards: Tensor) -> None:

@@ -1,19 +1,20 @@
 """Times the sides in turn, each in a process of its own, and sums up."""
 
-import multiprocessing
-import os
 import pkgutil
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
+from act3d_jax.errors import Act3dError
+from scripts.benchmarks import SIDES
+from scripts.benchmarks.processes import new_process, run_apart
 from scripts.benchmarks.sizes import Size
+from scripts.benchmarks.torch_presence import torch_obstacle
 from scripts.benchmarks.workload import Workload, make_workload
 
 PHASES = ("rollout", "update")
@@ -29,32 +30,31 @@ class Side(Protocol):
         """Run the whole script. Returns the seconds of each of `PHASES`, and any other figures to report."""
 
 
-def compare(
-    sides: dict[str, str], dtypes: list[str], size: Size, groups: int, repeats: int
-) -> dict[str, Any]:
-    """Time each side, given as `module:Class`, in each compute type."""
+def compare(sides: list[str], dtypes: list[str], size: Size, groups: int, repeats: int) -> dict[str, Any]:
+    """Time each of `SIDES` that is named, in each compute type."""
     with tempfile.TemporaryDirectory() as folder:
-        # A child starts from its parent's peak memory, so PyTorch stays out of this process.
-        with _new_process() as process:
-            workload = process.submit(make_workload, Path(folder), size, groups).result()
-        by_dtype = {dtype: _time_in_turn(sides, workload, dtype, repeats) for dtype in dtypes}
+        # A child starts from its parent's peak memory, so PyTorch and the devices stay out of this process.
+        workload = run_apart(make_workload, Path(folder), size, groups)
+        if "baseline" in sides and (obstacle := run_apart(torch_obstacle, workload.platform)):
+            raise Act3dError(f"The baseline cannot run, as {obstacle}. --sides=ours leaves it out.")
+        by_dtype = {dtype: time_in_turn(sides, workload, dtype, repeats) for dtype in dtypes}
     figures = {name: {dtype: by_dtype[dtype][name] for dtype in dtypes} for name in sides}
-    report: dict[str, Any] = {"work": _count_work(workload), "sides": figures}
+    report: dict[str, Any] = {"platform": workload.platform, "work": count_work(workload), "sides": figures}
     fastest = {name: min(run["seconds"] for run in runs.values()) for name, runs in figures.items()}
     if {"baseline", "ours"} <= fastest.keys():
         report["ratio"] = fastest["baseline"] / fastest["ours"]
     return report
 
 
-def _time_in_turn(
-    sides: dict[str, str], workload: Workload, dtype: str, repeats: int
+def time_in_turn(
+    sides: list[str], workload: Workload, dtype: str, repeats: int, patience: float | None = None
 ) -> dict[str, dict[str, float]]:
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(_new_process()) for name in sides}
+        processes = {name: stack.enter_context(new_process(patience)) for name in sides}
         warm_up_seconds = {}
         for name, process in processes.items():
             print(f"{name}, {dtype}: warming up", file=sys.stderr)
-            warm_up_seconds[name] = process.submit(_start_side, sides[name], workload, dtype).result()
+            warm_up_seconds[name] = process.submit(_start_side, SIDES[name], workload, dtype).result()
         steps: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
         for repeat in range(repeats):
             for name, process in processes.items():
@@ -73,7 +73,7 @@ def _medians(steps: list[dict[str, float]]) -> dict[str, float]:
     return whole | {figure: statistics.median(float(step[figure]) for step in steps) for figure in steps[0]}
 
 
-def _count_work(workload: Workload) -> dict[str, int]:
+def count_work(workload: Workload) -> dict[str, int]:
     turns = [turn for episode in workload.episodes for turn in episode.turns]
     return {
         "episodes": len(workload.episodes),
@@ -83,16 +83,8 @@ def _count_work(workload: Workload) -> dict[str, int]:
     }
 
 
-def _new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_keep_stdout_clean)
-
-
 # The rest runs in a side's own process.
 _side: Side
-
-
-def _keep_stdout_clean() -> None:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
 def _start_side(class_name: str, workload: Workload, dtype: str) -> float:

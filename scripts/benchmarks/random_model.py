@@ -1,39 +1,55 @@
 """A Hugging Face folder of random weights, with the proportions of Qwen3.5-9B."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from flax import nnx
+from safetensors.numpy import save_file
+
+from act3d_jax.model.architecture import Architecture
+from act3d_jax.model.names import EMBEDDING, tensor_shapes
+from act3d_jax.model.published import PREPROCESSOR, published_config
+from act3d_jax.model.qwen import Qwen35
+from act3d_jax.model.tensor_files import SINGLE_FILE
+from act3d_jax.runtime.files import write_json
 from scripts.benchmarks.sizes import Size
 
-PATCH = 16
-MERGE = 2
 VISION_START, VISION_END, IMAGE_PAD, VIDEO_PAD = VISION_IDS = (0, 1, 2, 3)
 
 
 def write_model(folder: Path, size: Size, seed: int) -> None:
-    # Imported here, so that the JAX side's process never holds PyTorch.
-    import torch
-    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+    config: dict[str, Any] = published_config("9B") | {
+        "vision_start_token_id": VISION_START,
+        "vision_end_token_id": VISION_END,
+        "image_token_id": IMAGE_PAD,
+        "video_token_id": VIDEO_PAD,
+    }
+    config["text_config"] |= _text_config(size)
+    config["vision_config"] |= _vision_config(size)
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "config.json", config)
+    write_json(folder / "preprocessor_config.json", _preprocessor_config(size))
 
-    config = Qwen3_5Config(
-        text_config=_text_config(size),
-        vision_config=_vision_config(size),
-        tie_word_embeddings=False,
-        vision_start_token_id=VISION_START,
-        vision_end_token_id=VISION_END,
-        image_token_id=IMAGE_PAD,
-        video_token_id=VIDEO_PAD,
-    )
-    torch.manual_seed(seed)
-    model = Qwen3_5ForConditionalGeneration(config)
-    for name, weight in model.named_parameters():
-        # As initialised, the recurrent state forgets within a few tokens: that hides a mishandled
-        # cache, and fills the delta rule with subnormal numbers, which some CPUs are slow at.
-        if name.endswith("A_log"):
-            torch.nn.init.uniform_(weight, -6.0, -2.0)
-    model.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text(json.dumps(_preprocessor_config(size), indent=2))
+    rng = np.random.default_rng(seed)
+    shapes = tensor_shapes(jax.eval_shape(lambda: Qwen35(Architecture.read(folder), rngs=nnx.Rngs(0))))
+    tensors = {name: _random_tensor(name, shape, rng).astype(np.float32) for name, shape in shapes.items()}
+    save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
+
+
+def _random_tensor(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    # As usually initialised, the recurrent state forgets within a few tokens: that hides a mishandled
+    # cache, and fills the delta rule with subnormal numbers, which some CPUs are slow at.
+    if name.endswith("A_log"):
+        return rng.uniform(-6, -2, shape)
+    if name == EMBEDDING:  # Smaller ones double bfloat16's error in the logits, in transformers too.
+        return rng.normal(0, 1, shape)
+    if len(shape) > 1:
+        return rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+    # The language model's other norms store an offset from one.
+    plain_scale = name.endswith("weight") and ("visual" in name or "attn.norm" in name)
+    return rng.normal(float(plain_scale), 0.1, shape)
 
 
 def _text_config(size: Size) -> dict[str, Any]:
@@ -74,20 +90,10 @@ def _vision_config(size: Size) -> dict[str, Any]:
         "intermediate_size": scaled(4304),
         "num_heads": 2,
         "out_hidden_size": size.width,
-        "patch_size": PATCH,
-        "spatial_merge_size": MERGE,
     }
 
 
 def _preprocessor_config(size: Size) -> dict[str, Any]:
     # The two "edges" are areas. The release's lower one would enlarge a tiny frame.
     smallest_area = min(65_536, size.frame_width * size.frame_height)
-    return {
-        "image_processor_type": "Qwen2VLImageProcessorFast",
-        "size": {"shortest_edge": smallest_area, "longest_edge": 16_777_216},
-        "patch_size": PATCH,
-        "temporal_patch_size": 2,
-        "merge_size": MERGE,
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
-    }
+    return PREPROCESSOR | {"size": {"shortest_edge": smallest_area, "longest_edge": 16_777_216}}

@@ -1,6 +1,6 @@
 """The dimensions of a workload."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -46,3 +46,5 @@ SIZES = {
         thought_range=(2, 9),
     ),
 }
+# Every episode fits the default row, so only one length of row is compiled.
+SIZES["short"] = replace(SIZES["paper"], most_moves=5, thought_range=(30, 200))

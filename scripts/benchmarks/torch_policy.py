@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,24 +24,27 @@ class Trajectory:
     grids: list[Tensor] = field(default_factory=list)
 
 
-def load_model(folder: Path, dtype: torch.dtype) -> Model:
-    return Qwen3_5ForConditionalGeneration.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+def load_model(folder: Path, dtype: torch.dtype, device: str = "cpu") -> Model:
+    model: Any = Qwen3_5ForConditionalGeneration.from_pretrained(
+        folder, dtype=dtype, attn_implementation="sdpa"
+    )
+    return model.to(device)
 
 
 def log_distribution(logits: Tensor) -> Tensor:
-    allowed = logits.float().index_fill(-1, torch.tensor(BANNED_IDS), -torch.inf)
+    allowed = logits.float().index_fill(-1, torch.tensor(BANNED_IDS, device=logits.device), -torch.inf)
     return torch.log_softmax(allowed / TEMPERATURE, dim=-1)
 
 
 def sampled_logprobs(model: Model, trajectory: Trajectory) -> Tensor:
     """Score the sampled tokens in one pass over the episode, with logits for those tokens only."""
-    token_ids = torch.tensor([trajectory.token_ids])
-    sampled_at = torch.tensor(trajectory.sampled_at)
+    token_ids = torch.tensor([trajectory.token_ids], device=model.device)
+    sampled_at = torch.tensor(trajectory.sampled_at, device=model.device)
     logits = model(
         input_ids=token_ids,
         mm_token_type_ids=(token_ids == model.config.image_token_id).int(),
         pixel_values=torch.cat(trajectory.pixels),
-        image_grid_thw=torch.cat(trajectory.grids),
+        image_grid_thw=torch.cat(trajectory.grids).to(model.device),
         logits_to_keep=sampled_at - 1,
         use_cache=False,
     ).logits[0]

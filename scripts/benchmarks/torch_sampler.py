@@ -52,7 +52,7 @@ class Sampler:
             waiting = [row for row in rows if not row.tokens_left]
             views = [pool.view(self.workload.mesh_path, row.turns_left[0].camera) for row in waiting]
             for row, view in zip(waiting, views, strict=True):
-                self._read_cue(row, torch.tensor(view.result().frame))
+                self._read_cue(row, torch.tensor(view.result().frame, device=self.model.device))
             self._decode_until_a_turn_ends(rows)
             rows = [row for row in rows if row.tokens_left or row.turns_left]
         return trajectories
@@ -60,15 +60,15 @@ class Sampler:
     def _read_cue(self, row: Row, frame: Tensor) -> None:
         turn, trajectory = row.turns_left.popleft(), row.trajectory
         image = self.image_processor(images=frame.permute(2, 0, 1), return_tensors="pt")
-        pixels, grid = image["pixel_values"].to(self.model.dtype), image["image_grid_thw"]
+        pixels, grid = image["pixel_values"].to(self.model.dtype), image["image_grid_thw"].cpu()
         token_ids = torch.LongTensor([[*trajectory.token_ids[-1:], *turn.cue]])
         is_image = torch.IntTensor((token_ids == self.model.config.image_token_id).int())
         positions = row.position + self.model.model.get_rope_index(token_ids, is_image, grid)[0]
         logits = self.model(
-            input_ids=token_ids,
-            position_ids=positions,
+            input_ids=token_ids.to(self.model.device),
+            position_ids=positions.to(self.model.device),
             pixel_values=pixels,
-            image_grid_thw=grid,
+            image_grid_thw=grid.to(self.model.device),
             cache=row.cache,
             logits_to_keep=1,
         ).logits
@@ -79,16 +79,16 @@ class Sampler:
         _sample([row], logits)
 
     def _decode_until_a_turn_ends(self, rows: list[Row]) -> None:
-        steps = min(row.tokens_left for row in rows)
+        steps, device = min(row.tokens_left for row in rows), self.model.device
         cache = join([row.cache for row in rows], room=steps)
         cached = torch.tensor([row.cached for row in rows])
         longest = int(cached.max())
-        is_real = torch.arange(longest + steps) >= longest - cached[:, None]
-        positions = torch.tensor([[row.position] for row in rows])
+        is_real = (torch.arange(longest + steps) >= longest - cached[:, None]).to(device)
+        positions = torch.tensor([[row.position] for row in rows], device=device)
         for step in range(steps):
             mask = is_real[:, None, None, : longest + step + 1]
             logits = self.model(
-                input_ids=torch.tensor([row.trajectory.token_ids[-1:] for row in rows]),
+                input_ids=torch.tensor([row.trajectory.token_ids[-1:] for row in rows], device=device),
                 position_ids=positions + step,
                 attention_mask={"full_attention": mask, "linear_attention": None},
                 cache=cache,
@@ -103,7 +103,7 @@ def _sample(rows: list[Row], logits: Tensor) -> None:
     distribution = log_distribution(logits[:, -1])
     # Inverting the cumulative sum takes one random number a row; `multinomial` takes one for each logit.
     cumulative = distribution.exp().cumsum(dim=1)
-    tokens = torch.searchsorted(cumulative, (1 - torch.rand(len(rows), 1)) * cumulative[:, -1:])
+    tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(cumulative[:, -1:])) * cumulative[:, -1:])
     logprobs = distribution.gather(1, tokens)
     for row, token, logprob in zip(rows, tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
         row.trajectory.sampled_at.append(len(row.trajectory.token_ids))

@@ -5,19 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
 import numpy as np
 
+from act3d_jax.episode.images import ImageGrid
+from act3d_jax.model.architecture import read_preprocessor
 from act3d_jax.world.camera import Camera, Lens
 from act3d_jax.world.pool import RenderPool
-from scripts.benchmarks.random_model import (
-    IMAGE_PAD,
-    MERGE,
-    PATCH,
-    VISION_END,
-    VISION_IDS,
-    VISION_START,
-    write_model,
-)
+from scripts.benchmarks.random_model import IMAGE_PAD, VISION_END, VISION_IDS, VISION_START, write_model
 from scripts.benchmarks.room import ROOM_EXTENTS, write_room
 from scripts.benchmarks.sizes import Size
 
@@ -42,6 +37,10 @@ class Episode:
     turns: tuple[Turn, ...]
     reward: float
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(turn.cue) + turn.length for turn in self.turns)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -50,7 +49,9 @@ class Workload:
     model_folder: Path
     mesh_path: str
     lens: Lens
+    image: ImageGrid
     episodes: tuple[Episode, ...]
+    platform: str  # JAX's, on which every side must run.
 
     @contextmanager
     def fresh_pool(self) -> Generator[RenderPool]:
@@ -60,42 +61,50 @@ class Workload:
             yield pool
 
 
-def make_workload(folder: Path, size: Size, groups: int = 2, seed: int = 0) -> Workload:
-    """Write the model and the room into `folder`, and script the episodes."""
-    rng = np.random.default_rng(seed)
-    write_model(folder / "model", size, seed)
+def make_workload(
+    folder: Path, size: Size, groups: int = 2, seed: int = 0, model: Path | None = None
+) -> Workload:
+    """Write the room into `folder`, with a random model unless one is given, and script the episodes."""
+    rng, lens = np.random.default_rng(seed), Lens(size.frame_width, size.frame_height)
+    if model is None:
+        write_model(model := folder / "model", size, seed)
+    image = ImageGrid.fit(lens, read_preprocessor(model), IMAGE_PAD)
     write_room(folder / "room.ply", size.triangles, rng)
     # Shuffled quantiles keep the total work the same for every seed. The power puts the mean at 8 of 12.
     quantiles = rng.permutation(np.linspace(0, 1, groups * GROUP_SIZE)).reshape(groups, GROUP_SIZE)
     moves = np.rint(1 + (size.most_moves - 1) * quantiles**0.55).astype(int)
     return Workload(
-        model_folder=folder / "model",
+        model_folder=model,
         mesh_path=str(folder / "room.ply"),
-        lens=Lens(size.frame_width, size.frame_height),
-        episodes=tuple(episode for counts in moves for episode in _group(size, counts.tolist(), rng)),
+        lens=lens,
+        image=image,
+        episodes=tuple(episode for counts in moves for episode in _group(size, image, counts.tolist(), rng)),
+        platform=jax.default_backend(),
     )
 
 
-def _group(size: Size, move_counts: list[int], rng: np.random.Generator) -> Iterator[Episode]:
+def _group(
+    size: Size, image: ImageGrid, move_counts: list[int], rng: np.random.Generator
+) -> Iterator[Episode]:
     def thought_length() -> int:
         return int(rng.integers(*size.thought_range, endpoint=True))
 
-    prompt = _cue(size, size.prompt_text, rng)
+    prompt = _cue(size, image, size.prompt_text, rng)
     x, y = (rng.uniform(0.3, 0.7, 2) * ROOM_EXTENTS[:2]).tolist()
     start = Camera(eye=(x, y, 1.5), at=(x + 1, y, 1.2))
     for moves in move_counts:
         turns = [Turn(prompt, start, thought_length())]
         for _ in range(moves):
             camera = _move_inside_room(turns[-1].camera, rng)
-            turns.append(Turn(_cue(size, size.observation_text, rng), camera, thought_length()))
+            turns.append(Turn(_cue(size, image, size.observation_text, rng), camera, thought_length()))
         yield Episode(tuple(turns), reward=float(rng.uniform(-0.2, 1.1)))
 
 
-def _cue(size: Size, text_tokens: int, rng: np.random.Generator) -> tuple[int, ...]:
+def _cue(size: Size, image: ImageGrid, text_tokens: int, rng: np.random.Generator) -> tuple[int, ...]:
     # Printed poses and questions differ in length, so a side cannot count on equal cues.
     length = round(text_tokens * rng.uniform(0.9, 1.1))
     text = rng.integers(len(VISION_IDS), size.vocabulary, length).tolist()
-    pads = [IMAGE_PAD] * (size.frame_width * size.frame_height // (PATCH * MERGE) ** 2)
+    pads = [IMAGE_PAD] * image.tokens
     return (*text[: length // 2], VISION_START, *pads, VISION_END, *text[length // 2 :])
 
 
