@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int
 
 from act3d_jax.model.architecture import TextShape
 from act3d_jax.model.kernels import PLAIN, Kernels
-from act3d_jax.model.kernels.arrays import ATTENDED as ATTENDED
 from act3d_jax.model.kernels.arrays import CACHE_PAGE, Cached, Keys
 from act3d_jax.model.kernels.attend import attend_cached, attend_packed
 from act3d_jax.model.kernels.per_device import per_device
