@@ -76,6 +76,12 @@ class Limits:
     tokens: int | None = None  # After the prompt, if less than the context leaves.
 
 
+def observation_tokens(chat: ChatFormat, prompts: Prompts) -> int:
+    """The length of a long observation, frame included."""
+    far = Camera((-10.25, -10.25, -10.25), (-20.75, -20.75, -20.75))
+    return len(chat.reply(Reply(prompts.observe("turn_right+2", far), far)))
+
+
 @dataclass(frozen=True)
 class Environment:
     pool: RenderPool
@@ -87,9 +93,7 @@ class Environment:
         return 1 + len(self.chat.reply(Reply(self.prompts.force, forces_answer=True))) + limits.answer_tokens
 
     def observation_tokens(self) -> int:
-        """The length of a long observation, frame included."""
-        far = Camera((-10.25, -10.25, -10.25), (-20.75, -20.75, -20.75))
-        return len(self.chat.reply(Reply(self.prompts.observe("turn_right+2", far), far)))
+        return observation_tokens(self.chat, self.prompts)
 
     def opening_tokens(self, question: Question, text: str, limits: Limits) -> Tokens:
         tokens = self.chat.opening(text)

@@ -15,6 +15,7 @@ from act3d_jax.rollout.arena import Arena
 from act3d_jax.rollout.evaluation import validate
 from act3d_jax.runtime import hosts
 from act3d_jax.runtime.cluster import PreemptionWatch
+from act3d_jax.runtime.hardware import peak_memory
 from act3d_jax.runtime.workdir import Workdir
 
 
@@ -50,6 +51,7 @@ def train_stage(
             if validate_every and step % validate_every == 0:
                 accuracy = validate(arena, learner.model, validation, (learner.optimizer_state, reference))
                 figures["validation_accuracy"] = accuracy
+            figures |= peak_memory()
             start = perf_counter()
             if log:
                 log(step, figures)

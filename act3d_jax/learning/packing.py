@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, zip_longest
@@ -14,6 +15,7 @@ from jaxtyping import Bool, Float, Int, UInt8
 from act3d_jax.episode.images import ImageGrid
 from act3d_jax.episode.play import Transcript
 from act3d_jax.runtime import hosts
+from act3d_jax.runtime.schema import Config
 
 
 class Rows(NamedTuple):
@@ -46,18 +48,31 @@ class Packer:
     context: int  # The longest that a transcript can be.
     image: ImageGrid
     tokens_per_frame: int  # A row has room for one frame in this many tokens.
+    max_frames: int = sys.maxsize  # In a row. Unused frames cost memory, and long rows are mostly text.
+
+    @classmethod
+    def choose(cls, config: Config, shards: int, context: int, image: ImageGrid, observation: int) -> Packer:
+        rows, row_tokens = config.packing.rows * shards, config.packing.row_tokens
+        frames = max(2 * (config.env.max_moves + 1), row_tokens // observation)
+        return cls(rows, row_tokens, context, image, observation, frames)
 
     def pack(self, transcripts: Sequence[Transcript]) -> list[MicroBatch]:
-        """All hosts get as many micro-batches, of the same lengths. One with less work pads them out."""
-        own = [max(len(one.token_ids), len(one.frames) * self.tokens_per_frame) for one in transcripts]
-        everyone = hosts.gather((own, self.rows))
-        time = self.row_length(max(max(lengths, default=0) for lengths, _ in everyone))
-        plans = [batched(_first_fit(lengths, time), rows) for lengths, rows in everyone]
+        """All hosts get as many micro-batches, of the same shapes. One with less work pads them out."""
+        own = [
+            (max(len(one.token_ids), len(one.frames) * self.tokens_per_frame), len(one.frames))
+            for one in transcripts
+        ]
+        everyone = [(np.reshape(sizes, (-1, 2)), rows) for sizes, rows in hosts.gather((own, self.rows))]
+        longest, most_frames = map(int, np.concatenate([sizes for sizes, _ in everyone]).max(axis=0))
+        room = self.row_length(longest), max(self.max_frames, most_frames)
+        plans = [batched(_first_fit(sizes, room), rows) for sizes, rows in everyone]
         micro_batches = []
         for parts in zip_longest(*plans, fillvalue=()):
             pairs = zip(parts, everyone, strict=True)
-            used = max(sum(lengths[number] for number in row) for part, (lengths, _) in pairs for row in part)
-            micro_batches.append(self.fill(parts[jax.process_index()], transcripts, self.row_length(used)))
+            time = self.row_length(
+                max(int(sizes[row, 0].sum()) for part, (sizes, _) in pairs for row in part)
+            )
+            micro_batches.append(self.fill(parts[jax.process_index()], transcripts, time, room[1]))
         return micro_batches
 
     def row_length(self, tokens: int) -> int:
@@ -68,11 +83,15 @@ class Packer:
         fitting = next(rung for rung in (length, length * 3 // 2, length * 2) if rung >= tokens)
         return min(fitting, max(self.context, self.row_tokens, tokens))
 
-    def fill(self, members: Sequence[list[int]], transcripts: Sequence[Transcript], time: int) -> MicroBatch:
+    def fill(
+        self, members: Sequence[list[int]], transcripts: Sequence[Transcript], time: int, max_frames: int
+    ) -> MicroBatch:
         shape = (self.rows, time)
         tokens, index, sources, targets, episode = (np.zeros(shape, np.int32) for _ in range(5))
         valid, trained, logprobs = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.float32)
-        frames = np.zeros((self.rows, time // self.tokens_per_frame, *self.image.frame_shape), np.uint8)
+        frames = np.zeros(
+            (self.rows, min(max_frames, time // self.tokens_per_frame), *self.image.frame_shape), np.uint8
+        )
         for row, numbers in enumerate(members):
             chosen = [transcripts[number] for number in numbers]
             lengths = [len(transcript.token_ids) for transcript in chosen]
@@ -94,13 +113,14 @@ def _frames(transcripts: Sequence[Transcript]) -> Iterator[np.ndarray]:
     return (frame for transcript in transcripts for frame in transcript.frames)
 
 
-def _first_fit(lengths: Sequence[int], time: int) -> list[list[int]]:
+def _first_fit(sizes: Int[np.ndarray, "episode 2"], row: tuple[int, int]) -> list[list[int]]:
+    """Episodes and rows measure in tokens and frames."""
     rows: list[list[int]] = []
-    room = np.full(len(lengths), time)
-    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
-        row = int(np.argmax(room >= lengths[number]))
-        if row == len(rows):
+    room = np.tile(row, (len(sizes), 1))
+    for number in np.argsort(-sizes[:, 0], kind="stable").tolist():
+        first = int(np.argmax((room >= sizes[number]).all(axis=1)))
+        if first == len(rows):
             rows.append([])
-        rows[row].append(number)
-        room[row] -= lengths[number]
+        rows[first].append(number)
+        room[first] -= sizes[number]
     return rows

@@ -68,8 +68,8 @@ class Recipe:
         temperature, context = (
             (1.0, config.env.context) if stage == "sft" else (config.grpo.temperature, config.grpo_context)
         )
-        image, rows = environment.chat.image, config.packing.rows * arena.shards.held
-        packer = Packer(rows, config.packing.row_tokens, context, image, environment.observation_tokens())
+        image = environment.chat.image
+        packer = Packer.choose(config, arena.shards.held, context, image, environment.observation_tokens())
         folder = (
             cache_folder(config.data.cache, "datasets")
             if is_remote(self._run.path)

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from act3d_jax.model.architecture import Architecture
-from act3d_jax.model.kernels import PLAIN, choose_kernels
+from act3d_jax.model.kernels import PLAIN, Kernels, choose_kernels
 from act3d_jax.model.qwen import Qwen35
 from act3d_jax.model.sharding import shardings
 from act3d_jax.model.tuning import (
@@ -35,14 +35,16 @@ def new_model(
     lora: LoraSettings,
     hardware: Hardware,
     key: jax.Array,
+    kernels: Kernels | None = None,
 ) -> Qwen35:
     """Random weights: float32 where they are trained, and in the compute type where they are frozen."""
     automatic = "float32" if hardware.platform == "cpu" else "bfloat16"
     dtype = jnp.dtype(automatic if settings.dtype == "auto" else settings.dtype)
-    kernels = PLAIN
-    if settings.kernels == "auto":
+    if not kernels and settings.kernels == "auto":
         kernels = choose_kernels(hardware.platform, architecture, dtype, hardware.kind)
-    model = Qwen35(architecture, dtype, settings.remat, kernels, settings.freeze_vision, rngs=nnx.Rngs(key))
+    model = Qwen35(
+        architecture, dtype, settings.remat, kernels or PLAIN, settings.freeze_vision, rngs=nnx.Rngs(key)
+    )
     if lora.rank:
         model = with_adapters(model, lora.rank, lora.alpha, key)
     return with_trained(in_compute_type(model), trained(model))
@@ -53,10 +55,13 @@ def abstract_model(
     settings: ModelSettings,
     lora: LoraSettings | None = None,
     hardware: Hardware | None = None,
+    kernels: Kernels | None = None,
 ) -> Qwen35:
     """The model's structure with shapes in place of arrays."""
     lora, hardware = lora or LoraSettings(), hardware or Hardware.present()
-    return jax.eval_shape(lambda: new_model(architecture, settings, lora, hardware, jax.random.key(0)))
+    return jax.eval_shape(
+        lambda: new_model(architecture, settings, lora, hardware, jax.random.key(0), kernels)
+    )
 
 
 def for_inference(like: Qwen35) -> Qwen35:

@@ -8,7 +8,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from act3d_jax.model.layers import map_used_chunks
 from act3d_jax.model.qwen import Qwen35
-from act3d_jax.model.sharding import constrain
 
 MIN_CHUNK, MAX_CHUNK = 64, 512  # Tokens of a row that have logits at one time.
 
@@ -44,7 +43,7 @@ class Distribution(NamedTuple):
         chunk = min(MAX_CHUNK, max(MIN_CHUNK, hidden.shape[-1]))
 
         def score_chunk(pair: tuple[Array, Array]) -> Array:
-            return _logprob(constrain(self.logits(model, pair[0]), "batch", None, "vocab"), pair[1])
+            return _logprob(self.logits(model, pair[0]), pair[1])
 
         def in_chunks(x: Array) -> Array:
             x = jnp.pad(x, [(0, 0), (0, -count % chunk)] + [(0, 0)] * (x.ndim - 2))

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from act3d_jax.model.sharding import constrain
 
-def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"], *_: Any, **__: Any) -> Array:
+
+def flat_dot(x: Float[Array, "... in"], weight: Float[Array, "in out"]) -> Array:
     """`x @ weight` on a flattened `x`. Otherwise a CPU's backward pass slowly transposes activations."""
     return (x.reshape(-1, x.shape[-1]) @ weight).reshape(*x.shape[:-1], -1)
 
@@ -40,14 +42,18 @@ class Adapter(nnx.Module):
 
 class Linear(nnx.Linear):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, dot_general=flat_dot, **options)
+        super().__init__(*arguments, **options)
         self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        # Left free, the compiler may gather every shard's activations instead of the weight.
+        in_axis, out_axis = (None if axis == "embed" else axis for axis in self.kernel.get_metadata("axes"))
+        x = constrain(inputs.astype(self.dtype).reshape(-1, inputs.shape[-1]), "batch", in_axis)
         if self.adapter is None:
-            return super().__call__(inputs)
-        x = inputs.astype(self.dtype).reshape(-1, inputs.shape[-1])
-        out = _adapted_dot(x, self.kernel[...], *self.adapter.arrays()).reshape(*inputs.shape[:-1], -1)
+            out = x @ self.kernel[...].astype(x.dtype)
+        else:
+            out = _adapted_dot(x, self.kernel[...], *self.adapter.arrays())
+        out = constrain(out, "batch", out_axis).reshape(*inputs.shape[:-1], -1)
         return out if self.bias is None else out + self.bias[...].astype(out.dtype)
 
 

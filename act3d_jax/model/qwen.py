@@ -15,8 +15,8 @@ from act3d_jax.model.architecture import LINEAR, Architecture, TextShape
 from act3d_jax.model.attention import GatedAttention
 from act3d_jax.model.deltanet import GatedDeltaNet
 from act3d_jax.model.kernels import PLAIN, Kernels
-from act3d_jax.model.kernels.arrays import ATTENDED
 from act3d_jax.model.layers import OffsetRMSNorm, linear, scan_layers, stacked, wide_matmul
+from act3d_jax.model.remat import apply_with_remat
 from act3d_jax.model.sharding import constrain
 from act3d_jax.model.span import Span
 from act3d_jax.model.tuning import in_compute_type, merged
@@ -99,31 +99,29 @@ class Qwen35(nnx.Module):
         feature_index: Int[Array, "batch time"] | None = None,
     ) -> Hidden:
         """Token embeddings, and the row's image features wherever `feature_index` is not negative."""
-        x = self.embed_tokens.embedding[...][tokens].astype(self.dtype)
+        x = self.embed_tokens.embedding[...][constrain(tokens, None, None)].astype(self.dtype)
+        # The table's width is spread like the batch, and two small moves are what compilers do well.
+        x = constrain(constrain(x, None, None, "embed"), "batch", None, None)
         if features is None or feature_index is None:
             return x
+        features = constrain(features, "batch", None, None)
         placed = jnp.take_along_axis(features, feature_index.clip(0)[..., None], axis=1, mode="clip")
         return jnp.where(feature_index[..., None] >= 0, placed, x)
 
     def __call__(self, x: Hidden, span: Span) -> Hidden:
         """Whole episodes, packed in rows."""
 
-        def apply(layer: DecoderLayer, x: Hidden) -> Hidden:
-            return layer(x, span)[0]
-
-        # Attention recomputes its own blocks; keeping their result spares it a third pass.
-        keep = jax.checkpoint_policies.save_only_these_names(ATTENDED)
-
         def apply_period(layers: Sequence[DecoderLayer], x: Hidden) -> Hidden:
             for layer in layers:
-                x = (jax.checkpoint(apply, policy=keep) if self.remat else apply)(layer, x)
+                x = apply_with_remat(layer, x, span) if self.remat else layer(x, span)[0]
             return x
 
-        return self.norm(scan_layers(apply_period, list(self.layers), x))
+        return self.norm(constrain(scan_layers(apply_period, list(self.layers), x), "batch", None, None))
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         weight = self.embed_tokens.embedding[...].T if self.lm_head is None else self.lm_head.kernel[...]
-        logits = wide_matmul(hidden.reshape(-1, hidden.shape[-1]), weight.astype(self.dtype))
+        flat = constrain(hidden.reshape(-1, hidden.shape[-1]), "batch", None)
+        logits = constrain(wide_matmul(flat, weight.astype(self.dtype)), "batch", "vocab")
         return logits.reshape(*hidden.shape[:-1], -1)
 
 

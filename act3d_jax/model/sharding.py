@@ -16,6 +16,7 @@ type Rules = Mapping[str, tuple[str, ...]]
 TRAINING: Rules = {
     "batch": BATCH_AXES,
     "embed": ("fsdp",),
+    "stored": (TENSOR_AXIS,),  # The width of activations that wait for the backward pass.
     "heads": (TENSOR_AXIS,),
     "mlp": (TENSOR_AXIS,),
     "vocab": (TENSOR_AXIS,),

@@ -28,7 +28,7 @@ from act3d_jax.model.distribution import Distribution
 from act3d_jax.model.qwen import Qwen35
 from act3d_jax.model.sharding import bytes_per_device
 from act3d_jax.rollout.layout import LoopLayout
-from act3d_jax.rollout.memory import slots_that_fit, useful_slots
+from act3d_jax.rollout.memory import choose_slots
 from act3d_jax.rollout.sampler import Sampler
 from act3d_jax.runtime import hosts
 from act3d_jax.runtime.hardware import Hardware
@@ -144,13 +144,12 @@ class Arena:
     def _sampler(self, model: Qwen35, beside: Any, capacity: int, episodes: int) -> Sampler:
         chat, settings, memory = self.environment.chat, self.config.rollout, Hardware.present().memory
         resident = bytes_per_device((model, beside)) if memory else 0
-        slots = settings.slots or slots_that_fit(model, capacity, resident, self.mesh, memory)
+        slots = choose_slots(settings, model, capacity, episodes, resident, self.mesh, memory)
         if not slots:
             raise SharedError(
                 f"The devices have no memory left for an episode of {capacity} tokens. "
                 "`python -m act3d_jax.plan` says which setting to change."
             )
-        slots = min(slots, useful_slots(episodes, self.shards.count))
         longest = self.environment.observation_tokens()
         layout = LoopLayout.choose(settings, slots, capacity, longest, chat.image, chat.stop_ids)
         if (program := (layout, jax.tree.structure(model))) not in self._samplers:

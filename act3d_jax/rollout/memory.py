@@ -11,6 +11,7 @@ from act3d_jax.model.qwen import CachedQwen35, Qwen35
 from act3d_jax.model.sharding import DECODING, bytes_per_device, partition, placed
 from act3d_jax.rollout.loop import Slots
 from act3d_jax.runtime.mesh import batch_shards
+from act3d_jax.runtime.schema import RolloutSettings
 
 CPU_SLOTS = 16  # A CPU states no limit, and gains little from more.
 WORKING_SHARE = 0.12  # Of a device's memory, kept for the loop's temporaries.
@@ -38,16 +39,21 @@ def slot_shapes(weights: CachedQwen35, slots: int, capacity: int, mesh: Mesh) ->
     return jax.tree.map(place, jax.eval_shape(empty))
 
 
-def slots_that_fit(like: Qwen35, capacity: int, resident: int, mesh: Mesh, memory: int | None) -> int:
+def choose_slots(
+    settings: RolloutSettings,
+    like: Qwen35,
+    capacity: int,
+    episodes: int,
+    resident: int,
+    mesh: Mesh,
+    memory: int | None,
+) -> int:
     """For each batch shard, beside `resident` bytes. From shapes alone, so that all hosts and runs agree."""
-    if memory is None:
-        return CPU_SLOTS
+    # An idle slot costs as much as a busy one. Powers of two let similar jobs share one program.
+    useful = 2 ** math.ceil(math.log2(math.ceil(episodes / batch_shards(mesh))))
+    if settings.slots or memory is None:
+        return min(useful, settings.slots or CPU_SLOTS)
     weights = decoding_shapes(like, mesh)
     free = (1 - WORKING_SHARE) * memory - resident - bytes_per_device(weights)
     slots = max(0, int(free // bytes_per_device(slot_shapes(weights, 1, capacity, mesh))))
-    return slots - slots % 8 or slots
-
-
-def useful_slots(episodes: int, shards: int) -> int:
-    """An idle slot costs as much as a busy one. Powers of two let similar jobs share one program."""
-    return 2 ** math.ceil(math.log2(math.ceil(episodes / shards)))
+    return min(useful, slots - slots % 8 or slots)

@@ -70,3 +70,9 @@ class Hardware:
         return f"{self.count} x {self.kind}" + (
             f" ({self.memory / GIB:.1f} GiB usable)" if self.memory else ""
         )
+
+
+def peak_memory() -> dict[str, int]:
+    """Of this host's first device, since the process began. A CPU does not say."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return {"peak_bytes": stats["peak_bytes_in_use"]} if "peak_bytes_in_use" in stats else {}

@@ -11,13 +11,15 @@ from tests.support.models import GRID, random_transcript
     st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=6), min_size=1, max_size=12),
     st.integers(1, 3),
     st.integers(10, 30),
+    st.integers(1, 12),
 )
-def test_every_episode_is_packed_once_with_its_frames_and_targets(turns, rows, tokens_per_frame):
+def test_every_episode_is_packed_once_with_its_frames_and_targets(turns, rows, tokens_per_frame, max_frames):
     rng = np.random.default_rng(0)
     transcripts = [random_transcript(rng, lengths) for lengths in turns]
     seen = []
-    for micro in Packer(rows, 32, 330, GRID, tokens_per_frame).pack(transcripts):
+    for micro in Packer(rows, 32, 330, GRID, tokens_per_frame, max_frames).pack(transcripts):
         assert micro.rows.tokens.shape in {(rows, time) for time in (32, 48, 64, 96, 128, 192, 256, 330)}
+        assert micro.rows.frames.shape[1] <= max(max_frames, *(len(one.frames) for one in transcripts))
         for episode, *row in zip(micro.episode, *micro.rows, strict=True):
             tokens, index, valid, frames, sources, targets, trained = row
             numbers = list(dict.fromkeys(episode[trained]))
