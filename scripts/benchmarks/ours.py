@@ -21,7 +21,7 @@ from act3d_jax.model.qwen import Qwen35
 from act3d_jax.model.sharding import bytes_per_device
 from act3d_jax.model.tuning import frozen, in_compute_type
 from act3d_jax.rollout.layout import LoopLayout
-from act3d_jax.rollout.memory import slots_that_fit, useful_slots
+from act3d_jax.rollout.memory import choose_slots
 from act3d_jax.rollout.sampler import Sampler
 from act3d_jax.runtime.hardware import Hardware
 from act3d_jax.runtime.mesh import batch_shards
@@ -53,10 +53,10 @@ class Ours:
         held = {
             id(leaf): leaf for leaf in jax.tree.leaves((model, self.reference, self.learner.optimizer_state))
         }
-        slots = slots_that_fit(like, context, bytes_per_device(held), mesh, Hardware.present().memory)
+        resident, memory = bytes_per_device(held), Hardware.present().memory
+        slots = choose_slots(config.rollout, like, context, len(workload.episodes), resident, mesh, memory)
         if not slots:
             raise Act3dError(f"The devices have no memory left for an episode of {context} tokens.")
-        slots = min(slots, useful_slots(len(workload.episodes), batch_shards(mesh)))
         observations = [len(turn.cue) for episode in workload.episodes for turn in episode.turns[1:]]
         layout = LoopLayout.choose(config.rollout, slots, context, max(observations), image, stop_ids=())
         self.sampler = Sampler(like, layout, mesh, config.rollout.driver)
@@ -106,7 +106,9 @@ class Ours:
             transcript = Transcript()
             for turn in episode.turns:
                 view = yield pool.view(self.workload.mesh_path, turn.camera)
-                yield from transcript.exchange(Cue(turn.cue, view.frame, turn.length))
+                yield from transcript.exchange(
+                    Cue(turn.cue, self.workload.image.resized(view.frame), turn.length)
+                )
             return transcript
 
         ended: dict[int, Transcript] = {}
