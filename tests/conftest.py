@@ -1,11 +1,12 @@
+import fcntl
 import os
 from pathlib import Path
 
 import jax
 import pytest
 
-# Enough for a 2x2 mesh. Commands that tests start in other processes still see one.
-jax.config.update("jax_num_cpu_devices", 4)
+# Commands that tests start in other processes still see one.
+jax.config.update("jax_num_cpu_devices", 8)
 # These models are so small that compiling them takes far longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
 
@@ -38,6 +39,24 @@ def random_model(tmp_path_factory):
     from tests.support.models import write_random_model
 
     return write_random_model(tmp_path_factory.mktemp("random_model"))
+
+
+@pytest.fixture(scope="session")
+def short_run(tmp_path_factory, worker_id):
+    """A quickstart run that is just long enough for its policy to move and answer. The workers share it."""
+    from tests.support.commands import SHORT_RUN, command
+
+    folder = (
+        tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))  # For the later commands.
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+        with (folder / "short.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "short/export").exists():
+                command("train", *SHORT_RUN, f"--workdir={folder}/short")
+        yield folder / "short"
 
 
 @pytest.fixture(scope="session")

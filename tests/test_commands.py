@@ -2,19 +2,16 @@
 
 import json
 import shutil
-import signal
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.cluster import cluster
 from tests.support.commands import SHORT_RUN, command, read_rows, settings
 from tests.support.judge_servers import by_exact_match, stub_server
-from tests.support.models import assert_replays_in_transformers, relative_error
+from tests.support.models import assert_replays_in_transformers
 from tests.support.ours import flat
 
 FIGURES = {
@@ -31,16 +28,6 @@ FIGURES = {
     *("grounded_share", "format_errors", "kl", "clip_share", "logprob_gap", "tokens_per_second", "seconds"),
     *("seconds/rollout", "seconds/judge_wait", "seconds/scoring", "seconds/update"),
 }
-
-
-@pytest.fixture(scope="module")
-def short_run(tmp_path_factory):
-    """A quickstart run that is just long enough for its policy to move and answer."""
-    folder = tmp_path_factory.mktemp("short")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))  # For the later commands.
-        command("train", *SHORT_RUN, f"--workdir={folder}/run")
-        yield folder / "run"
 
 
 def weights(folder):
@@ -85,37 +72,42 @@ def test_pitfall_11_the_trainer_scores_what_the_sampler_drew(short_run):
     assert all(0 < row["logprob_gap_max"] < 1e-3 for row in rows)
 
 
-def test_a_killed_run_resumes_to_the_same_losses_and_weights(short_run, tmp_path):
-    arguments = [*SHORT_RUN, f"--workdir={tmp_path}"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "act3d_jax.train", *arguments], stderr=subprocess.DEVNULL
-    ) as first:
-        while not (tmp_path / "checkpoints/sft/40").exists():
-            assert first.poll() is None
-            time.sleep(0.02)
-        first.send_signal(signal.SIGKILL)
-    assert not (tmp_path / "checkpoints/sft/120").exists()
+def test_pitfall_23_a_run_killed_in_a_save_resumes_to_the_same_episodes_and_weights(short_run, tmp_path):
+    arguments, steps = [*SHORT_RUN, f"--workdir={tmp_path}"], tmp_path / "checkpoints/sft"
+    with cluster(1, 1, "act3d_jax.train", *arguments, optimise=True) as host:
+        host.wait_until(lambda: any(steps.glob("80.*")))
+    assert [step.name for step in steps.iterdir() if step.name.isdigit()] == ["40"], "in its second epoch"
     # Stopping in GRPO as well shows that its reference policy and optimizer come back.
     command("train", *arguments, *settings(grpo__steps=2))
     shutil.rmtree(tmp_path / "data/model-seed0")  # The run no longer needs its base model.
     command("train", *arguments)
     assert losses(tmp_path) == losses(short_run)
     np.testing.assert_array_equal(weights(tmp_path / "export"), weights(short_run / "export"))
+    episodes = "eval/grpo/episodes.jsonl"
+    assert read_rows(tmp_path / episodes) == read_rows(short_run / episodes)
 
 
-def test_steps_on_a_2x2_mesh_equal_those_on_one_device(short_run, tmp_path, monkeypatch):
-    run = rewound(short_run, tmp_path / "run")
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
-    command("train", *SHORT_RUN, f"--workdir={run}", *settings(mesh__fsdp=2, mesh__tensor=2))
-    for ours, expected in zip(
-        *(read_rows(one / "metrics.jsonl")[120:] for one in (run, short_run)), strict=True
-    ):
-        assert (ours["reward"], ours["tokens"]) == (expected["reward"], expected["tokens"])
-        assert ours["loss"] == pytest.approx(expected["loss"], abs=1e-5)
-        assert ours["gradient_norm"] == pytest.approx(expected["gradient_norm"], rel=1e-3)
-    command("export", f"--checkpoint={short_run}/checkpoints/sft/120", f"--output={tmp_path}/before")
-    before = weights(tmp_path / "before")
-    assert relative_error(weights(run / "export") - before, weights(short_run / "export") - before) < 1e-2
+def test_lora_starts_grpo_at_its_reference_saves_on_time_and_exports_merged(short_run, tmp_path):
+    base, run = shutil.copytree(short_run / "export", tmp_path / "base"), tmp_path / "run"
+    arguments = [*SHORT_RUN, f"--workdir={run}", *settings(model__path=base, data__root=short_run / "data")]
+    arguments += settings(lora__rank=4, model__freeze_vision=True, sft__steps=5, grpo__steps=2)
+    command("train", *arguments, *settings(checkpoint__minutes=1e-9))
+    first, second = read_rows(run / "metrics.jsonl")[5:]
+    assert first["kl"] < 1e-10 < 1e-7 < second["kl"]
+    assert max(first["logprob_gap_max"], second["logprob_gap_max"]) < 1e-3
+    assert sorted(step.name for step in run.glob("checkpoints/sft/*")) == ["4", "5"]
+
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, run / "export"))
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert changed == {name for name in before if ".layers." in name and before[name].ndim == 2}
+    gate = "model.language_model.layers.0.mlp.gate_proj.weight"
+    assert np.linalg.matrix_rank(after[gate] - before[gate], tol=1e-5) == 4
+
+    shutil.rmtree(base)
+    command("evaluate", *SHORT_RUN, f"--checkpoint={run}", f"--output={tmp_path}/scores", "--save_frames")
+    assert_replays_in_transformers(
+        run / "export", tmp_path / "scores", read_rows(tmp_path / "scores/episodes.jsonl")
+    )
 
 
 def test_pitfall_13_a_failing_judge_stops_the_run_before_any_update(short_run, tmp_path):

@@ -29,7 +29,7 @@ from act3d_jax.runtime.schema import Config
 from act3d_jax.runtime.topology import Devices
 from act3d_jax.world.camera import Lens
 
-OBSERVATION_TEXT = 60  # Tokens beside the frame, with the published tokenizer and the built-in prompts.
+OBSERVATION_TEXT = 73  # Tokens beside the frame, with the published tokenizer and the built-in prompts.
 # The first pass lets a CPU run all of a period's recomputations at once, which no accelerator does.
 _LIKE_AN_ACCELERATOR = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 

@@ -16,7 +16,7 @@ from act3d_jax.learning.packing import Rows
 from act3d_jax.learning.programs import Objective, Programs
 from act3d_jax.model.distribution import Distribution
 from act3d_jax.model.qwen import Qwen35
-from act3d_jax.model.tuning import trained, with_trained
+from act3d_jax.model.tuning import frozen, trained, with_trained
 from act3d_jax.runtime.schema import StageSettings
 from act3d_jax.runtime.shards import Shards
 
@@ -35,6 +35,7 @@ class Learner:
     ) -> None:
         """`restore` takes the shapes of the optimizer's state, and gives a saved one."""
         self.model, self.distribution, self._shards = model, distribution, Shards(mesh)
+        self._trains_all = not frozen(model)
         self._programs = programs = Programs(model, stage, image, mesh)
         self.optimizer_state = (
             restore(programs.optimizer_state) if restore else programs.start(trained(model))
@@ -62,10 +63,10 @@ class Learner:
 
     def update(self, batch: Sequence[tuple[Rows, Objective]]) -> tuple[dict[str, float], list[PerTarget]]:
         gradient, figures, logprobs = self.gradient(batch)
-        weights, self.optimizer_state, norm = self._programs.apply(
-            trained(self.model), self.optimizer_state, gradient
-        )
-        self.model = with_trained(self.model, weights)
+        # Taking a model apart costs milliseconds, which a small one's step would feel.
+        weights = self.model if self._trains_all else trained(self.model)
+        weights, self.optimizer_state, norm = self._programs.apply(weights, self.optimizer_state, gradient)
+        self.model = weights if self._trains_all else with_trained(self.model, weights)
         if not np.isfinite(norm := float(norm)):
             raise SharedError("The gradient is not finite, so the run stopped. Its checkpoints are unharmed.")
         return figures | {"gradient_norm": norm}, logprobs

@@ -128,9 +128,14 @@ class Sampler:
         """Calls once per batch shard."""
 
         def on_host(shard: Any, argument: Any) -> Any:
-            return callback(int(np.asarray(shard)[0]), jax.tree.map(np.asarray, argument))
+            answer = callback(int(np.asarray(shard)[0]), jax.tree.map(np.asarray, argument))
+            return jax.tree.map(np.ravel, answer)
 
-        call = partial(io_callback, on_host, jax.eval_shape(lambda: like))
+        def call(shard: jax.Array, argument: Any) -> Any:
+            # For a TPU, JAX cannot lower a callback whose results differ in their number of dimensions.
+            flat = io_callback(on_host, jax.eval_shape(lambda: jax.tree.map(np.ravel, like)), shard, argument)
+            return jax.tree.map(lambda array, model: array.reshape(model.shape), flat, like)
+
         peers = self._shards.mesh.shape[TENSOR_AXIS]
         if peers == 1:
             return call(shard, argument)

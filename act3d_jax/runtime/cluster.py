@@ -29,6 +29,9 @@ def join_cluster() -> None:
     claim_gpu_memory()
     if (cluster := find_cluster()) is not None:
         jax.distributed.initialize(**cluster)
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only host 0 writes the cache, and its cached programs deadlock with the others' fresh ones.
+        jax.config.update("jax_enable_compilation_cache", False)
     if jax.process_index():
         logging.getLogger("act3d_jax").setLevel(logging.WARNING)
         logging.getLogger("absl").setLevel(logging.ERROR)

@@ -86,7 +86,9 @@ def _exit_with(parent: int) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Both may go to a whole group of processes, and the trainer still needs frames to finish its step.
+    for notice in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(notice, signal.SIG_IGN)
     descriptor, parent, width, height, budget = map(int, sys.argv[1:6])
     staging = Staging(Path(sys.argv[6]), float(sys.argv[7])) if sys.argv[6:] else None
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

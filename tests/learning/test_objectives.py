@@ -1,18 +1,24 @@
 """Losses and gradients against plain PyTorch statements of the formulas, on transformers' model."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from act3d_jax.learning.grpo import grpo_batch
 from act3d_jax.learning.learner import Learner
 from act3d_jax.learning.objectives import group_advantages
 from act3d_jax.learning.packing import Packer
+from act3d_jax.learning.programs import Programs
 from act3d_jax.learning.sft import sft_batch
-from act3d_jax.model import vision
+from act3d_jax.model import remat, vision
 from act3d_jax.model.distribution import Distribution
+from act3d_jax.model.exporting import write_weights
 from act3d_jax.model.kernels import plain
+from act3d_jax.model.tuning import by_name, filled
 from act3d_jax.runtime.schema import GrpoSettings, SftSettings
 from tests.support.models import (
     END,
@@ -25,7 +31,7 @@ from tests.support.models import (
     reference_logprobs,
     relative_error,
 )
-from tests.support.ours import assert_gradients_match, flat, load, mesh_of
+from tests.support.ours import assert_gradients_match, flat, load, mesh_of, shapes_of, with_random_adapters
 
 BANNED = [START, END, PAD]
 DISTRIBUTION = Distribution(np.float32(0.7), ~np.isin(np.arange(VOCAB), BANNED))
@@ -43,6 +49,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plain, "MIN_QUERY_BLOCK", 96)
         patch.setattr(vision, "CHUNK_PATCHES", 72)
+        patch.setattr(remat, "SEGMENT_TOKENS", 60)
         yield
 
 
@@ -158,6 +165,50 @@ def test_pitfall_14_a_tiny_step_moves_float32_weights_as_pytorch_does(random_mod
     assert relative_error(flat(learner.model) - before, weights.detach().numpy() - before) < 0.02
     stored = jax.tree.leaves((learner.model, learner.optimizer_state))
     assert {str(leaf.dtype) for leaf in stored if leaf.ndim} == {"float32"}
+
+
+def test_lora_gradients_match_pytorch_with_the_adapters_added(random_model, tmp_path):
+    """The gradient of the merged weight is G, so that of `down` is G up' and that of `up` is down' G."""
+    model = with_random_adapters(load(random_model, rank=2))
+    learner = Learner(model, SETTINGS, DISTRIBUTION, GRID, mesh_of())
+    batch = sft_batch(TRANSCRIPTS, packer())
+    gradient, figures, _ = learner.gradient(batch)
+
+    arrays = {name: np.asarray(array) for name, array in by_name(model).items()}
+    layers = [name.removesuffix(".adapter.up") for name in arrays if name.endswith(".adapter.up")]
+    assert {"visual.merger.linear_fc1", "layers.0.mixer.in_proj_qkv.2", "layers.1.mlp.down_proj"} < set(
+        layers
+    )
+    parts = {layer: (arrays[f"{layer}.adapter.down"], arrays[f"{layer}.adapter.up"]) for layer in layers}
+    sums = {
+        f"{layer}.kernel": arrays[f"{layer}.kernel"] + 16 * down @ up for layer, (down, up) in parts.items()
+    }
+    folder = shutil.copytree(random_model, tmp_path / "merged")
+    write_weights(filled(load(random_model), sums), folder)
+    reference = load_reference(folder)
+    loss = -torch.cat(torch_logprobs(reference, folder)).mean()
+    loss.backward()
+    save_file(
+        {name: weight.grad.numpy() for name, weight in reference.named_parameters()},
+        folder / "model.safetensors",
+    )
+
+    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    whole, expected = by_name(load(folder)), {}
+    for layer, (down, up) in parts.items():
+        expected[f"{layer}.adapter.down"] = 16 * whole[f"{layer}.kernel"] @ up.mT
+        expected[f"{layer}.adapter.up"] = 16 * down.mT @ whole[f"{layer}.kernel"]
+    assert by_name(gradient).keys() == expected.keys()
+    assert max(relative_error(array, expected[name]) for name, array in by_name(gradient).items()) < 1e-4
+
+
+def test_a_frozen_tower_has_no_adapters_gradient_or_optimizer_state(random_model):
+    for rank in (0, 2):
+        like = shapes_of(random_model, "bfloat16", rank, freeze_vision=True)
+        programs = Programs(like, SETTINGS, GRID, mesh_of())
+        names = list(by_name((programs.gradient, programs.optimizer_state)))
+        assert any("layers." in name for name in names) and not any("visual" in name for name in names)
+        assert like.visual.merger.linear_fc1.kernel.dtype == "bfloat16"
 
 
 def test_advantages_follow_the_formula():

@@ -1,5 +1,6 @@
 """The jitted loop, on a random model, with scripted cues in place of the episode rules."""
 
+import re
 from concurrent.futures import Future
 from threading import Timer
 
@@ -11,8 +12,10 @@ import torch
 from act3d_jax.episode.play import Cue, Transcript
 from act3d_jax.errors import Act3dError
 from act3d_jax.model.distribution import Distribution
+from act3d_jax.model.sharding import placed
 from act3d_jax.rollout.bridge import Bridge
 from act3d_jax.rollout.layout import LoopLayout
+from act3d_jax.rollout.loop import Policy
 from act3d_jax.rollout.sampler import Sampler
 from tests.support.models import (
     END,
@@ -25,7 +28,7 @@ from tests.support.models import (
     random_text,
     reference_logprobs,
 )
-from tests.support.ours import load, mesh_of
+from tests.support.ours import load, mesh_of, shapes_of
 
 BANNED, STOPS = [START, END, PAD], (10, 11, 12, 13)
 ALLOWED = ~np.isin(np.arange(VOCAB), BANNED)
@@ -107,6 +110,20 @@ def test_a_2x2_mesh_samples_the_same_episodes(random_model, episodes, axes):
     for ours, expected in zip(sharded, episodes, strict=True):
         assert ours.token_ids == expected.token_ids
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
+
+
+def test_the_compiled_decoding_step_gathers_no_weights(random_model):
+    like = shapes_of(random_model)
+    sampler = Sampler(like, LAYOUT, mesh := mesh_of(fsdp=2, tensor=2))
+    policy = Policy(sampler.weights, Distribution(np.float32(1), ALLOWED), jax.random.key(0))
+    with jax.set_mesh(mesh):
+        programs = sampler.decode.lower(policy, sampler.slots), sampler.lay_out.lower(placed(like, mesh))
+        decoding, laying_out = (
+            re.findall(r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-to-all)", program.compile().as_text())
+            for program in programs
+        )
+    assert laying_out, "weights are gathered once, before the rollout"
+    assert all(shape.split(",")[0] == str(LAYOUT.slots) for shape in decoding), decoding
 
 
 def test_bfloat16_stays_close_to_transformers_in_float32(random_model):

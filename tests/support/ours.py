@@ -8,7 +8,7 @@ from act3d_jax.model.architecture import Architecture
 from act3d_jax.model.blueprint import abstract_model, new_adapters
 from act3d_jax.model.exporting import write_weights
 from act3d_jax.model.loading import load_weights
-from act3d_jax.model.tuning import filled
+from act3d_jax.model.tuning import by_name, filled
 from act3d_jax.runtime.mesh import make_mesh
 from act3d_jax.runtime.schema import LoraSettings, ModelSettings
 from tests.support.models import relative_error
@@ -42,3 +42,11 @@ def assert_gradients_match(ours, reference, scratch, tolerance=1e-4):
 
 def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def with_random_adapters(model):
+    rng = np.random.default_rng(0)
+    ups = {name: up for name, up in by_name(model).items() if name.endswith("adapter.up")}
+    return filled(
+        model, {name: up + rng.normal(0, 0.01, up.shape).astype(up.dtype) for name, up in ups.items()}
+    )

@@ -130,6 +130,7 @@ def test_a_worker_ignores_ctrl_c(pool, rooms):
     pool.view(rooms[0], CAMERAS[60]).result()
     before = process_of(pool)
     before.send_signal(signal.SIGINT)
+    before.send_signal(signal.SIGTERM)
     pool.view(rooms[0], CAMERAS[61]).result()
     assert process_of(pool) is before
 
