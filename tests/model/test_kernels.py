@@ -1,8 +1,9 @@
-"""The TPU's kernels in interpret mode, and every kernel's lowering. cuDNN's results need a GPU."""
+"""The TPU's kernels in interpret mode, our use of cuDNN on a stand-in, and every kernel's lowering."""
 
 import math
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,17 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from act3d_jax.model.attention import GatedAttention
-from act3d_jax.model.kernels import PLAIN, Kernels, choose_kernels, plain, splash
+from act3d_jax.model.kernels import PLAIN, Kernels, choose_kernels, cudnn, plain, splash
 from act3d_jax.model.kernels.arrays import CACHE_PAGE
 from act3d_jax.model.published import published_architecture
 from act3d_jax.model.sharding import DECODING, placed, shardings
 from act3d_jax.model.vision import VisionAttention
 from act3d_jax.runtime.mesh import BATCH_AXES, make_mesh
 from scripts.checks import attention_cases as cases
-from tests.support.lowering import KINDS, lowered_text
+from tests.support.lowering import KINDS, lowered_text, lowering_for
 
 TPU = Kernels("splash", "paged", "splash", interpret=True)
+GPU = Kernels("cuDNN", "cuDNN", "cuDNN")
 NINE_B, CONTEXT = published_architecture("9B"), 24_576
 SMALL = replace(NINE_B.text, width=32, heads=4, kv_heads=2, head_size=128)
 both = pytest.mark.parametrize("kernels", [PLAIN, TPU], ids=["plain", "TPU"])
@@ -50,6 +52,61 @@ def test_vision_and_its_gradients_match_the_formula(kernels, small_blocks):
 def test_decoding_matches_the_formula(kernels):
     span = cases.decoding_span([1, CACHE_PAGE, 0, CACHE_PAGE + 1, 2 * CACHE_PAGE])
     assert cases.decoding(kernels, (2, 4, 256), jnp.bfloat16, span, 2 * CACHE_PAGE).error() < 5e-3
+
+
+def stand_in(q, k, v, bias, q_lengths, kv_lengths, q_offsets, kv_offsets, *_, scale, mask_type, **__):
+    """cuDNN's contract: the function of q, k and v, and the tokens whose memory it writes."""
+
+    def sequences(x, lengths, offsets):
+        rows, time, heads, size = x.shape
+        lengths = lengths.ravel() if lengths.size else jnp.full(rows, time)
+        starts = (
+            offsets.ravel()[: lengths.size] // (heads * size) if offsets.size else jnp.arange(rows) * time
+        )
+        place = jnp.arange(rows * time)[:, None] - starts
+        inside = (place >= 0) & (place < lengths)
+        return jnp.where(inside.any(1), inside.argmax(1), -1), (place * inside).sum(1)
+
+    q_in, q_at = sequences(q, q_lengths, q_offsets)
+    k_in, k_at = sequences(k, kv_lengths, kv_offsets)
+    visible = (q_in[:, None] == k_in) & ((k_at <= q_at[:, None]) | ("CAUSAL" not in mask_type.name))
+
+    def attend(*parts):
+        flat = (x.reshape(-1, *x.shape[2:]).astype(jnp.float32) for x in parts)
+        return jax.nn.dot_product_attention(*flat, mask=visible, scale=scale).reshape(q.shape).astype(q.dtype)
+
+    return attend, lambda x: jnp.where((q_in >= 0).reshape(*q.shape[:2], 1, 1), x, jnp.nan)
+
+
+@pytest.fixture
+def without_a_gpu(monkeypatch):
+    """Replaces only the two calls into the library, so JAX's handling of offsets and gradients still runs."""
+
+    def forward(q, k, v, *rest, is_training, **options):
+        attend, written = stand_in(q, k, v, *rest, **options)
+        statistics = jnp.zeros((rest[1].size or len(q), q.shape[2], q.shape[1]))
+        return [written(attend(q, k, v)), statistics][: 1 + is_training]
+
+    def backward(q, k, v, *rest, **options):
+        attend, written = stand_in(q, k, v, *rest, **options)
+        return list(map(written, jax.vjp(attend, q, k, v)[1](rest[-1])))
+
+    for name, call in ("fwd", forward), ("bwd", backward):
+        monkeypatch.setattr(cudnn.fused, f"_dot_product_attention_{name}_p", SimpleNamespace(bind=call))
+    with lowering_for("cuda"):
+        yield
+
+
+def test_cudnn_is_told_every_episode_and_its_unwritten_memory_is_not_used(without_a_gpu):
+    span = cases.packed_span([[20, 1, 9], [], [2] * (2 * cudnn.EPISODES_PER_CALL + 1), [41]], 41)
+    assert cases.packed(GPU, (2, 2, 64), jnp.bfloat16, span).error() < 0.01
+
+
+def test_cudnn_is_told_each_slots_length_and_each_frame(without_a_gpu):
+    assert (
+        cases.decoding(GPU, (2, 4, 64), jnp.bfloat16, cases.decoding_span([1, 0, 9, 16]), 16).error() < 0.01
+    )
+    assert cases.vision(GPU, (2, 12, 2, 72), jnp.bfloat16).error() < 0.01
 
 
 def assert_close(ours, expected, tolerance):
@@ -83,7 +140,7 @@ def decode_as_in_a_rollout(layer, x, span, cache):
 
 
 def on_mesh(function, layer, *arguments, **rules):
-    with jax.set_mesh(mesh := make_mesh(2, 2)):
+    with jax.set_mesh(mesh := make_mesh(2, 2, jax.devices()[:4])):
         return jax.jit(function)(jax.device_put(layer, shardings(layer, mesh, **rules)), *arguments)
 
 
@@ -142,7 +199,7 @@ def largest_array(text):
 
 
 def lowered_layer(platform, function, build, *inputs):
-    with jax.set_mesh(mesh := make_mesh(2, 2)):
+    with jax.set_mesh(mesh := make_mesh(2, 2, jax.devices()[:4])):
         return lowered_text(platform, function, placed(jax.eval_shape(build), mesh), *inputs)
 
 
