@@ -9,6 +9,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 # These models are so small that compiling them takes far longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 SHARED = Path(os.environ.get("ACT3D_SHARED", Path(__file__).parents[2] / "shared"))
 

@@ -74,7 +74,7 @@ def test_pitfall_11_the_trainer_scores_what_the_sampler_drew(short_run):
 
 def test_pitfall_23_a_run_killed_in_a_save_resumes_to_the_same_episodes_and_weights(short_run, tmp_path):
     arguments, steps = [*SHORT_RUN, f"--workdir={tmp_path}"], tmp_path / "checkpoints/sft"
-    with cluster(1, 1, "act3d_jax.train", *arguments, optimise=True) as host:
+    with cluster(1, 1, "act3d_jax.train", *arguments) as host:
         host.wait_until(lambda: any(steps.glob("80.*")))
     assert [step.name for step in steps.iterdir() if step.name.isdigit()] == ["40"], "in its second epoch"
     # Stopping in GRPO as well shows that its reference policy and optimizer come back.

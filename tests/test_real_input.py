@@ -77,7 +77,8 @@ def write_data(sample_scenes, root):
 
 
 @pytest.mark.timeout(1500)
-def test_the_paper_config_trains_evaluates_and_exports(real_files, sample_scenes, tmp_path):
+def test_the_paper_config_trains_evaluates_and_exports(real_files, sample_scenes, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     base, run, scores = write_small_qwen(real_files, tmp_path / "base"), tmp_path / "run", tmp_path / "scores"
     config = [
         "--config=configs/grpo_mixed.py",

@@ -41,7 +41,7 @@ class Cluster:
 
 
 @contextmanager
-def cluster(hosts, devices, module, *arguments, folders=None, optimise=False):
+def cluster(hosts, devices, module, *arguments, folders=None):
     """Runs `python -m module` on `hosts` hosts of `devices` devices each."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -51,7 +51,6 @@ def cluster(hosts, devices, module, *arguments, folders=None, optimise=False):
         stack.callback(running.kill)
         for host, log in enumerate(logs):
             env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
-            env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not optimise)
             if hosts > 1:
                 env |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
                 env |= {"JAX_NUM_PROCESSES": str(hosts), "JAX_PROCESS_ID": str(host)}
