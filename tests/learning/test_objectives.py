@@ -47,7 +47,8 @@ ADVANTAGES = np.array([1.5, -0.7, 0.4, -1.2, 0.0, -0.9])
 def small_blocks():
     """So that these short rows take the blocked paths that long ones do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain, "MIN_QUERY_BLOCK", 96)
+        patch.setattr(plain, "QUERY_BLOCK", 56)
+        patch.setattr(plain, "MAX_RUNS", 2)
         patch.setattr(vision, "CHUNK_PATCHES", 72)
         patch.setattr(remat, "SEGMENT_TOKENS", 60)
         yield

@@ -33,7 +33,7 @@ both = pytest.mark.parametrize("kernels", [PLAIN, TPU], ids=["plain", "TPU"])
 def small_blocks(monkeypatch):
     monkeypatch.setattr(splash, "TEXT_BLOCK", 128)
     monkeypatch.setattr(splash, "VISION_BLOCK", 128)
-    monkeypatch.setattr(plain, "MIN_QUERY_BLOCK", 128)
+    monkeypatch.setattr(plain, "QUERY_BLOCK", 128)
 
 
 @both

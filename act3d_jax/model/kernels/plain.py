@@ -1,5 +1,7 @@
 """Attention in plain JAX, for any device, shape and type."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -13,27 +15,42 @@ from act3d_jax.model.span import Span
 type QueriesByHead = Float[Array, "batch kv_head group time size"]
 type KeysByHead = Float[Array, "batch kv_head time size"]
 
-MIN_QUERY_BLOCK, MAX_QUERY_BLOCKS = 512, 16
+QUERY_BLOCK, MAX_RUNS = 512, 16
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
 
 
 def attend_packed(q: Queries, k: Keys, v: Keys, index: Int[Array, "batch time"]) -> Queries:
-    """Blocks of queries, each against the keys up to its end: half the work, and no square of scores."""
+    """Runs of queries, each against the keys up to its end: half the work, and no square of scores."""
     time = index.shape[1]
-    block = max(MIN_QUERY_BLOCK, -(-time // MAX_QUERY_BLOCKS))
+    run = QUERY_BLOCK * -(-time // (QUERY_BLOCK * MAX_RUNS))
     q, k, v = jnp.moveaxis(q, 1, 3), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-    def attend(q: QueriesByHead, k: KeysByHead, v: KeysByHead, index: Array) -> QueriesByHead:
-        keys = jnp.arange(k.shape[2])
-        distance = keys[-q.shape[3] :, None] - keys
+    def attend(k: KeysByHead, v: KeysByHead, block: tuple[QueriesByHead, Array, Array]) -> QueriesByHead:
+        q, index, places = block
+        distance = places[:, None] - jnp.arange(k.shape[2])
         return _weigh(jax.nn.softmax(_scores(q, k, (distance >= 0) & (distance <= index[..., None]))), v)
 
-    attend_block = jax.checkpoint(attend) if time > block else attend
-    blocks = []
-    for start in range(0, time, block):
-        end = start + block
-        blocks.append(attend_block(q[..., start:end, :], k[:, :, :end], v[:, :, :end], index[:, start:end]))
-    return jnp.moveaxis(checkpoint_name(jnp.concatenate(blocks, axis=3), ATTENDED), 3, 1)
+    def attend_run(start: int, end: int) -> QueriesByHead:
+        attend_block = partial(
+            jax.checkpoint(attend) if time > QUERY_BLOCK else attend, k[:, :, :end], v[:, :, :end]
+        )
+        queries = q[..., start:end, :], index[:, start:end], jnp.arange(start, end)
+        if end - start <= QUERY_BLOCK:
+            return attend_block(queries)
+        # A loop, because a compiler may keep the scores of many unrolled blocks at once.
+        out = jnp.moveaxis(jax.lax.map(attend_block, tuple(map(_in_blocks, queries, (3, 1, 0)))), 0, 3)
+        return out.reshape(*out.shape[:3], -1, out.shape[-1])[..., : end - start, :]
+
+    runs = [attend_run(start, min(time, start + run)) for start in range(0, time, run)]
+    return jnp.moveaxis(checkpoint_name(jnp.concatenate(runs, axis=3), ATTENDED), 3, 1)
+
+
+def _in_blocks(array: Array, axis: int) -> Array:
+    size = array.shape[axis]
+    array = jnp.pad(array, [(0, -size % QUERY_BLOCK if at == axis else 0) for at in range(array.ndim)])
+    return jnp.moveaxis(
+        array.reshape(*array.shape[:axis], -1, QUERY_BLOCK, *array.shape[axis + 1 :]), axis, 0
+    )
 
 
 def attend_cached(q: Queries, keys: Cached, values: Cached, span: Span, block: int) -> Queries:
