@@ -57,6 +57,7 @@ def _evaluate(flags: Any, config: Config) -> dict[str, Any] | None:
     """The scores, on host 0."""
     from act3d_jax.data.meshes import require_meshes
     from act3d_jax.learning.checkpoints import Checkpoint
+    from act3d_jax.learning.preflight import check_shared
     from act3d_jax.learning.startup import lay_out
     from act3d_jax.rollout.arena import open_arena
     from act3d_jax.rollout.evaluation import evaluate
@@ -67,6 +68,8 @@ def _evaluate(flags: Any, config: Config) -> dict[str, Any] | None:
     join_cluster()
     questions = hosts.first_then_others(lambda: _read_questions(flags, config))
     hosts.together(lambda: require_meshes(questions))
+    if flags.save_frames:
+        check_shared(as_path(flags.output), "--output")
     with ExitStack() as stack:
         judge = hosts.together(lambda: stack.enter_context(open_judge(config.judge)))
         checkpoint = hosts.together(lambda: Checkpoint.find(flags.checkpoint, config.data.cache))

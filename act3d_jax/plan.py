@@ -91,6 +91,8 @@ def _as_text(result: Forecast, config: Config) -> str:
 
 
 def _advice(result: Forecast, config: Config) -> str | None:
+    from act3d_jax.runtime.mesh import batch_shards
+
     if result.fits:
         return None
     failing = (phase for phase in result.phases if not phase.fits(result.hardware.memory))
@@ -98,8 +100,10 @@ def _advice(result: Forecast, config: Config) -> str | None:
     rollout, memory = phase.episodes is not None, result.hardware.memory or 0
     # Shorter or fewer episodes are no use if the model's state alone is too large.
     room = sum(size for part, size in phase.resident.items() if part != "cache") < memory
+    slots = (phase.episodes or 0) // batch_shards(result.mesh)
     remedies = {
         f"rollout.slots={config.rollout.slots} to 0, which sizes the cache": rollout and config.rollout.slots,
+        f"rollout.slots to less than {slots}": not config.rollout.slots and slots > 1,
         f"packing.rows={config.packing.rows} to 1": room and not rollout and config.packing.rows > 1,
         "model.remat to True": room and not rollout and not config.model.remat,
         f"mesh.tensor={config.mesh.tensor} to 0": config.mesh.tensor,

@@ -31,7 +31,7 @@ def train(config: Config) -> None:
     with ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(run.locked()))
         hosts.on_first(lambda: run.check_config(config))
-        preflight.check_workdir(run)
+        preflight.check_shared(run.path, "--workdir")
         # Both are tried before the model, which may be a long download, and reported together.
         problems = []
         try:

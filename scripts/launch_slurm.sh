@@ -7,8 +7,8 @@
 #SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# Ten minutes to end a step and save. The signal goes to the tasks, not to this shell.
-#SBATCH --signal=TERM@600
+# Ten minutes to end a step and save.
+#SBATCH --signal=B:USR1@600
 set -euo pipefail
 
 # Slurm runs a copy of this file, so only the working directory can lead to the checkout.
@@ -18,9 +18,21 @@ if [[ -z ${SLURM_JOB_ID:-} || ! -f scripts/launch_slurm.sh ]]; then
 fi
 scripts/setup.sh requirements.txt cuda
 
-status=0
+status=0 ending=''
+trap 'ending=1' USR1
 # Render workers need every core. The first task to exit with 75 must not get the others killed.
 srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
-  .venv/bin/python -u -m act3d_jax.train "$@" || status=$?
+  .venv/bin/python -u -m act3d_jax.train "$@" &
+run=$!
+wait "$run" || status=$?
+if [[ $ending ]]; then
+  scancel --signal=TERM "$SLURM_JOB_ID"
+  # A run that is still busy a minute before the limit goes on from its last checkpoint.
+  status=75
+  if timeout "${GRACE_SECONDS:-540}" tail -f -s 0.1 --pid="$run" /dev/null; then
+    wait "$run" && status=0 || status=$?
+    [ "$status" != 143 ] || status=75 # Outside training there is nothing to save, and the signal ends it.
+  fi
+fi
 [ "$status" != 75 ] || scontrol requeue "$SLURM_JOB_ID"
 exit "$status"

@@ -6,7 +6,7 @@ usage() {
 Usage: launch_tpu.sh NAME ZONE --workdir=gs://BUCKET/RUN TRAIN_ARGS...
 
 Copies this checkout, less what git ignores, to ~/act3d_jax on every worker of an existing TPU VM pod. Sets it
-up, starts `python -m act3d_jax.train` there, and follows worker 0's train.log. Exits with the trainer's
+up, starts `python -m act3d_jax.train` there, and follows their train.log. Exits with the trainer's
 status; after 75 (preempted), run it again to resume. Ctrl-C only stops following. To save and stop:
 
   gcloud compute tpus tpu-vm ssh NAME --zone=ZONE --command='kill $(cat act3d_jax/train.pid)'
@@ -65,5 +65,6 @@ on all "$lock; tar -xf ../act3d_jax.tar; rm ../act3d_jax.tar; scripts/setup.sh r
 # A call of its own, so that no worker starts and waits for one whose set-up failed.
 on all "$lock; rm -f train.status; [ ! -e train.log ] || cat train.log >>earlier.log; : >train.log
   setsid nohup bash train.command >>train.log 2>&1 </dev/null &"
+# The host that logs is JAX's process 0, which need not be worker 0.
 # shellcheck disable=SC2016
-on 0 'flock train.lock true & tail -n +1 -f -s 0.1 --pid=$! train.log; exit "$(cat train.status || echo 1)"'
+on all 'flock train.lock true & tail -n +1 -f -s 0.1 --pid=$! train.log; exit "$(cat train.status || echo 1)"'

@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 
 from act3d_jax.episode.images import ImageGrid
 from act3d_jax.episode.play import observation_tokens
-from act3d_jax.errors import Act3dError
 from act3d_jax.learning.checkpoints import Checkpoint
 from act3d_jax.learning.planning import Phase, Planner
 from act3d_jax.learning.scratch_model import write_scratch_model
@@ -70,7 +69,9 @@ def forecast(config: Config, hardware: Hardware, devices: Devices) -> Forecast:
                     [threads.submit(_temporaries, traced.lower(), options) for traced in phase.trace(model)]
                 )
             for phase, programs in zip(phases, jobs, strict=True):
-                phase.temporaries = max(program.result() for program in programs)
+                sizes = [size for program in programs if (size := program.result()) is not None]
+                phase.refused = len(sizes) < len(programs)
+                phase.temporaries = None if phase.refused else max(sizes)
     return result
 
 
@@ -103,12 +104,13 @@ def _stand_in(like: Qwen35, config: Config, hardware: Hardware, phase: Phase) ->
     return abstract_model(architecture, settings, config.lora, hardware, kernels)
 
 
-def _temporaries(lowered: Any, options: dict[str, Any]) -> int:
+def _temporaries(lowered: Any, options: dict[str, Any]) -> int | None:
     try:
         memory = lowered.compile(options).memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         # A TPU's compiler refuses a program that cannot fit, instead of measuring it.
-        raise Act3dError(f"The run does not fit. {str(error)[:1500]}") from None
+        logger.warning("%s", str(error)[:1500])
+        return None
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

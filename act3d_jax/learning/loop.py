@@ -35,6 +35,7 @@ def train_stage(
     """
     settings = arena.config.checkpoint
     validate_every = getattr(arena.config, stage).validate_every if validation else 0
+    validated = range(0, steps.stop, validate_every) if validate_every else ()
     with ExitStack() as stack:
         preemption = stack.enter_context(PreemptionWatch())
         saver = stack.enter_context(Saver(run.checkpoints / stage, settings.keep))
@@ -48,7 +49,7 @@ def train_stage(
         for step, figures in zip(steps, results, strict=True):
             seconds, accuracy = perf_counter() - start, None
             figures |= {"seconds": seconds, "tokens_per_second": figures["tokens"] / seconds}
-            if validate_every and step % validate_every == 0:
+            if step in validated:
                 accuracy = validate(arena, learner.model, validation, (learner.optimizer_state, reference))
                 figures["validation_accuracy"] = accuracy
             figures |= peak_memory()
@@ -59,7 +60,9 @@ def train_stage(
             # Now, if another step like this one would end too late. Host 0's clock decides.
             late = hosts.gather(start - saved_at + seconds > 60 * settings.minutes)[0]
             preempted = preemption.noticed()
-            if step % settings.every == 0 or step == steps[-1] or accuracy is not None or late or preempted:
+            # A validation may take long, and its step is saved only after it, with its score.
+            due = step % settings.every == 0 or step == steps[-1] or step + 1 in validated
+            if due or step in validated or late or preempted:
                 if log:
                     log.flush()
                 saved_at = perf_counter()

@@ -39,13 +39,14 @@ class Phase:
     trace: Callable[[Qwen35], list[Any]]  # Traces its programs, for the model or one that stands in.
     episodes: int | None = None  # That a rollout plays at one time, on all devices.
     temporaries: int | None = None
+    refused: bool = False  # By a compiler that found too little memory.
 
     @property
     def total(self) -> int:
         return sum(self.resident.values()) + (self.temporaries or 0)
 
     def fits(self, memory: int | None) -> bool:
-        return self.episodes != 0 and (memory is None or self.total <= memory)
+        return self.episodes != 0 and not self.refused and (memory is None or self.total <= memory)
 
 
 class Planner:

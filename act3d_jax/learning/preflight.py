@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from jax.sharding import Mesh
 
 from act3d_jax.episode.images import ImageGrid
@@ -30,7 +31,6 @@ from act3d_jax.runtime.files import read_if_present, write_atomically
 from act3d_jax.runtime.mesh import TENSOR_AXIS
 from act3d_jax.runtime.schema import ModelSettings
 from act3d_jax.runtime.shards import Shards
-from act3d_jax.runtime.workdir import Workdir
 
 ROLLOUT_SECONDS = 120
 _WAY_OUT = "If host callbacks fail on these devices, set rollout.driver=host."
@@ -38,15 +38,15 @@ _WAY_OUT = "If host callbacks fail on these devices, set rollout.driver=host."
 logger = logging.getLogger(__name__)
 
 
-def check_workdir(run: Workdir) -> None:
-    """Checkpoints need every host to write where host 0 reads."""
-    token, folder = hosts.gather(uuid.uuid4().hex)[0], run.path
+def check_shared(folder: epath.Path, flag: str) -> None:
+    """Checkpoints and saved frames need every host to write where host 0 reads."""
+    token = hosts.gather(uuid.uuid4().hex)[0]
     probes = [folder / f".probe-{token}-{host}" for host in range(jax.process_count())]
 
     def find_probes() -> None:
         if missing := [host for host, probe in enumerate(probes) if read_if_present(probe) is None]:
             raise Act3dError(
-                f"Host {missing[0]} sees another {folder} than host 0. Give --workdir a gs:// address, "
+                f"Host {missing[0]} sees another {folder} than host 0. Give {flag} a gs:// address, "
                 "or a folder on a shared disk."
             )
 

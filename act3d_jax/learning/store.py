@@ -18,6 +18,7 @@ from act3d_jax.model.tuning import by_name
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 _ACCURACY, _NOT_VALIDATED = "validation_accuracy", -1.0
+_SAVE_SECONDS = 2 * 3600  # The 9B's 113 GB can outlast Orbax's default on a busy shared disk.
 
 
 class _Manager(ocp.CheckpointManager):
@@ -33,7 +34,10 @@ class Saver:
         accuracy = itemgetter(_ACCURACY)
         kept = AnyPreservationPolicy([LatestN(keep), BestN(get_metric_fn=accuracy, n=1)])
         options = ocp.CheckpointManagerOptions(
-            best_fn=accuracy, preservation_policy=kept, cleanup_tmp_directories=True
+            best_fn=accuracy,
+            preservation_policy=kept,
+            cleanup_tmp_directories=True,
+            async_options=ocp.AsyncOptions(timeout_secs=_SAVE_SECONDS),
         )
         self._manager = _Manager(folder, options=options)
 

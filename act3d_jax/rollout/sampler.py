@@ -80,7 +80,8 @@ class Sampler:
         }
         try:
             with jax.set_mesh(shards.mesh):
-                policy = loop.Policy(self.lay_out(model), distribution, key)
+                # Laying out borrows the memory that the cache is about to take.
+                policy = loop.Policy(jax.block_until_ready(self.lay_out(model)), distribution, key)
                 if self.driver == "host":
                     slots = self._from_python(policy, self._empty())
                 else:

@@ -4,16 +4,18 @@ import itertools
 import logging
 import os
 import signal
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import cloud_tpu_init
 from jax.experimental import multihost_utils
 
-from act3d_jax.errors import Act3dError
+from act3d_jax.errors import Act3dError, Preempted
 
 # The rest of a GPU is for CUDA's context, loaded kernels and NCCL. JAX's own default leaves a quarter.
 GPU_MEMORY_SHARE = 0.92
+DEVICE_FILES = Path("/dev")
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 
 logger = logging.getLogger(__name__)
@@ -47,13 +49,19 @@ def find_cluster() -> dict[str, Any] | None:
         except (KeyError, ValueError):
             raise Act3dError(f"Set all of {', '.join(_BY_HAND)}: host:port and two numbers.") from None
     if "SLURM_STEP_NODELIST" in environment and int(tasks := environment.get("SLURM_NTASKS", 1)) > 1:
-        gpus = len(environment.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split())
+        gpus = _visible_gpus()
         # JAX assumes that the tasks of a node see all its GPUs and take one each.
         if gpus == 1 or (gpus and tasks == environment.get("SLURM_STEP_NUM_NODES")):
             return {"local_device_ids": list(range(gpus))}
         return {}
     on_tpu = cloud_tpu_init.running_in_cloud_tpu_vm and environment.get("JAX_PLATFORMS") != "cpu"
     return {} if on_tpu else None
+
+
+def _visible_gpus() -> int:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:  # Sites that do not count GPUs set none.
+        return len(list(DEVICE_FILES.glob("nvidia[0-9]*")))
+    return len(listed.replace(",", " ").split())
 
 
 class PreemptionWatch:
@@ -67,9 +75,11 @@ class PreemptionWatch:
             self._previous = signal.signal(signal.SIGTERM, self._on_signal)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type | None, *_: object) -> None:
         if not jax.distributed.is_initialized():
             signal.signal(signal.SIGTERM, self._previous)
+        if self._signalled and not failure:  # It came after the last call of `noticed`.
+            raise Preempted("Preempted. The stage is saved; the same command goes on from there.")
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True

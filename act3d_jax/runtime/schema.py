@@ -154,7 +154,7 @@ class MeshSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every: PositiveInt = 20
+    every: PositiveInt = 500
     minutes: PositiveFloat = 20
     keep: PositiveInt = 2
 

@@ -94,8 +94,8 @@ def test_a_missing_config_lists_the_shipped_ones():
 
 
 def test_the_mesh_uses_every_device_or_says_why_not():
-    assert dict(make_mesh().shape) == {"data": 1, "fsdp": 4, "tensor": 1}
-    assert dict(make_mesh(fsdp=1, tensor=2).shape) == {"data": 2, "fsdp": 1, "tensor": 2}
+    assert dict(make_mesh().shape) == {"data": 1, "fsdp": 8, "tensor": 1}
+    assert dict(make_mesh(fsdp=1, tensor=2).shape) == {"data": 4, "fsdp": 1, "tensor": 2}
     with pytest.raises(Act3dError, match=r"mesh\.tensor=3"):
         make_mesh(tensor=3)
 

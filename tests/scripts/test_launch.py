@@ -32,6 +32,7 @@ PROGRAMS = {
         exit $status
     """,
     "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+    "scancel": '[ "$*" = "--signal=TERM 7" ] && kill "$(cat "$ROOT/pid")"',
     "scontrol": 'echo "$@" >>"$ROOT/scontrol"',
     "dpkg-query": "echo install ok installed",
     "uv": """
@@ -40,7 +41,8 @@ PROGRAMS = {
         echo "${@: -1}" >>.venv/installs
     """,
     "trainer": """
-        trap 'exit 75' TERM
+        trap "${ON_TERM-exit 75}" TERM
+        echo $$ >"$ROOT/pid"
         echo "step 1 with key $ACT3D_JUDGE_API_KEY"
         printf '%s\\0' "$@" >>arguments
         while [ -e "$ROOT/hold" ]; do sleep 0.02; done
@@ -103,12 +105,12 @@ def trained_once_with(folder, arguments):
 
 def test_every_worker_is_set_up_and_trains_with_the_same_arguments(workers):
     result = launch_tpu(WORKDIR, *AWKWARD)
-    assert (result.returncode, result.stdout) == (0, "step 1 with key a 'key'\n")
+    assert (result.returncode, result.stdout) == (0, 2 * "step 1 with key a 'key'\n")
     for worker in workers:
         wait_for((worker / "train.status").exists)
         assert trained_once_with(worker, [WORKDIR, *AWKWARD])
         assert (worker / ".venv/installs").read_text() == ".[tpu]\n"
-        assert (worker / "train.log").read_text() == result.stdout
+        assert (worker / "train.log").read_text() * 2 == result.stdout
         assert (worker / "train.command").stat().st_mode & 0o077 == 0
         assert not (worker / "ignored").exists()
 
@@ -164,6 +166,21 @@ def test_slurm_requeues_only_a_run_that_asks_for_it(tmp_path, checkout, status):
     assert (checkout / ".venv/installs").read_text() == ".[cuda]\n"
     calls = [path.read_text() for path in tmp_path.glob("scontrol")]
     assert calls == (["requeue 7\n"] if status == 75 else [])
+
+
+@pytest.mark.parametrize(
+    ("reaction", "status"), [("exit 75", 75), ("-", 75), ("", 75), ("exit 0", 0), ("exit 1", 1)]
+)
+def test_at_the_time_limit_slurm_requeues_a_run_that_saves_ends_or_stays_busy(
+    tmp_path, checkout, reaction, status
+):
+    (tmp_path / "hold").touch()
+    environment = os.environ | {"SLURM_JOB_ID": "7", "ON_TERM": reaction, "GRACE_SECONDS": "1.5"}
+    with subprocess.Popen(["scripts/launch_slurm.sh"], env=environment) as job:
+        wait_for((checkout / "arguments").exists)
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(30) == status
+    assert (tmp_path / "scontrol").exists() == (status == 75)
 
 
 def test_slurm_says_where_to_submit_from(tmp_path, checkout, monkeypatch):
