@@ -87,7 +87,7 @@ def test_the_paper_config_trains_evaluates_and_exports(real_files, sample_scenes
             sft__steps=80, sft__batch=1, grpo__steps=1, grpo__prompts=4, grpo__group=4, grpo__tokens=1344
         ),
         *settings(env__context=2048, env__prompt_tokens=704, packing__row_tokens=2048, rollout__slots=4),
-        *settings(checkpoint__every=100),
+        *settings(sft__decay_steps=80),  # At a constant rate, the last single example decides the policy.
     ]
     with smollm_server() as url:
         command(
