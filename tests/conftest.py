@@ -12,11 +12,12 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 SHARED = Path(os.environ.get("ACT3D_SHARED", Path(__file__).parents[2] / "shared"))
+SLOWEST = ("test_commands.py", "test_real_input.py", "test_hosts.py", "test_checks.py", "test_plan.py")
 
 
 def pytest_collection_modifyitems(items):
-    """The two slowest files start first, one on each worker."""
-    items.sort(key=lambda item: item.path.name not in ("test_commands.py", "test_real_input.py"))
+    """The slowest files start first, so that the workers end together."""
+    items.sort(key=lambda item: SLOWEST.index(item.path.name) if item.path.name in SLOWEST else len(SLOWEST))
 
 
 def shared_folder(name):

@@ -22,7 +22,7 @@ def recipe(short_run):
     return [
         *SHORT_RUN,
         *settings(model__path=short_run / "export", data__root=short_run / "data", eval__limit=8),
-        *settings(sft__steps=12, sft__learning_rate=1e-4, sft__batch=4, checkpoint__every=1),
+        *settings(sft__steps=8, sft__learning_rate=1e-4, sft__batch=4, checkpoint__every=1),
         *settings(grpo__steps=3, grpo__prompts=2, grpo__updates=2, grpo__validate_every=2, rollout__slots=4),
     ]
 
@@ -80,15 +80,15 @@ def test_pitfall_22_two_hosts_on_a_bucket_survive_a_preemption_and_a_kill_in_a_s
             hosts.processes[1].send_signal(signal.SIGTERM)
             first, second = hosts.finish(status=75)
         step = rows(gcs.objects["run/metrics.jsonl"].data)[-1]["step"]
-        assert f"Saved sft step {step};" in first and step < 11
+        assert f"Saved sft step {step};" in first and step < 7
         assert f"run/checkpoints/sft/{step}/commit_success.txt" in gcs.objects
         assert "fsdp 2 x tensor 2" in first and "sft" not in second, "only host 0 logs"
 
         with cluster(2, 2, *train) as hosts:
-            gcs.refuse = lambda _, name: hosts.kill() if "sft/12/optimizer/ocdbt.process_1" in name else None
+            gcs.refuse = lambda _, name: hosts.kill() if "sft/8/optimizer/ocdbt.process_1" in name else None
             hosts.finish(status=-signal.SIGKILL)
-        assert gcs.names("run/checkpoints/sft/12/")
-        assert "run/checkpoints/sft/12/commit_success.txt" not in gcs.objects
+        assert gcs.names("run/checkpoints/sft/8/")
+        assert "run/checkpoints/sft/8/commit_success.txt" not in gcs.objects
         gcs.refuse = lambda *_: None
         gcs.put("run/.act3d-run", b"")  # Spares the wait for the dead run's lease to expire.
 
@@ -109,7 +109,7 @@ def test_four_hosts_with_tensor_peers_apart_match_one(recipe, alone, short_run, 
         host.wait_until((run / "checkpoints/sft/2").exists)
         host.processes[0].send_signal(signal.SIGTERM)
         assert "Saved sft step" in host.finish(status=75)[0]
-    assert len(rows((run / "metrics.jsonl").read_bytes())) < 12
+    assert len(rows((run / "metrics.jsonl").read_bytes())) < 8
     with cluster(4, 1, TRAIN, *recipe, *MESH, f"--workdir={run}") as hosts:
         hosts.finish()
     assert_same_run(lambda name: (run / name).read_bytes(), alone, short_run)
