@@ -12,7 +12,7 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 SHARED = Path(os.environ.get("ACT3D_SHARED", Path(__file__).parents[2] / "shared"))
-SLOWEST = ("test_commands.py", "test_real_input.py", "test_hosts.py", "test_checks.py", "test_plan.py")
+SLOWEST = ("test_commands.py", "test_real_input.py", "test_hosts.py", "test_plan.py")
 
 
 def pytest_collection_modifyitems(items):

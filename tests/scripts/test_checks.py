@@ -35,6 +35,7 @@ def verdicts(output):
     return dict(re.split(r"  +", line)[:2] for line in table.splitlines())
 
 
+@pytest.mark.slow
 def test_without_pytorch_the_rows_that_need_it_are_skipped_and_the_rest_pass(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     done = check(tmp_path, PYTHONPATH=str(tmp_path))
@@ -46,6 +47,7 @@ def test_without_pytorch_the_rows_that_need_it_are_skipped_and_the_rest_pass(tmp
     assert list(rows.values()) == ["pass"] * 5 + ["measured"] * 4
 
 
+@pytest.mark.slow
 def test_a_given_model_is_compared_played_and_projected(tmp_path):
     write_scratch_model(tmp_path / "model", 0, Prompts())
     done = check(tmp_path, "--model=model")
