@@ -21,6 +21,17 @@ def plan(*arguments):
     return json.loads(subprocess.check_output([sys.executable, "-m", "act3d_jax.plan", *arguments, "--json"]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "topology"),
+    [("grpo_mixed", "v5p-16"), ("grpo_mixed", "v4-64"), ("grpo_mixed", "h100-4"), ("grpo_lora", "h100-1")],
+)
+def test_the_recipes_fit_their_documented_topologies(config, topology):
+    found = plan(f"--config={config}", f"--topology={topology}")
+    assert found["fits"] and all(phase["temporaries"] for phase in found["phases"].values())
+
+
+@pytest.mark.slow
 def test_the_paper_recipe_fits_a_v6e_16_with_256_episodes_of_full_length():
     found = plan("--config=configs/grpo_mixed.py", "--topology=v6e-16")
     assert found["fits"] and found["estimated"] and found["bytes_per_device"] < 32e9

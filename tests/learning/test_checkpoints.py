@@ -98,6 +98,7 @@ print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM"
 """
 
 
+@pytest.mark.slow
 def test_a_2b_is_exported_and_imported_in_one_and_a_half_times_its_size(tmp_path):
     """On a CPU the loaded weights are host memory too."""
     write_json(tmp_path / "2b/config.json", published_config("2B"))

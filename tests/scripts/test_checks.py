@@ -18,6 +18,7 @@ from scripts.checks import __main__ as command
 from scripts.checks.kernels import kernel_parity
 from scripts.checks.projection import project
 from scripts.checks.table import attempt
+from tests.support.commands import users_environment
 
 SCRIPT = Path(__file__).parents[2] / "scripts/accelerator_check.sh"
 CPU = Hardware.named("cpu-1")
@@ -37,8 +38,7 @@ def verdicts(output):
 
 @pytest.mark.slow
 def test_without_pytorch_the_rows_that_need_it_are_skipped_and_the_rest_pass(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    done = check(tmp_path, PYTHONPATH=str(tmp_path))
+    done = check(tmp_path, PYTHONPATH=users_environment()["PYTHONPATH"])
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     rows = verdicts(done.stdout)
     assert rows.pop("Logits, float32 against transformers") == "skipped"

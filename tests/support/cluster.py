@@ -8,6 +8,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryFile
 
+from tests.support.commands import users_environment
+
 
 class Cluster:
     def __init__(self, processes, logs):
@@ -50,7 +52,7 @@ def cluster(hosts, devices, module, *arguments, folders=None):
         running = Cluster([], logs := [stack.enter_context(TemporaryFile()) for _ in range(hosts)])
         stack.callback(running.kill)
         for host, log in enumerate(logs):
-            env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+            env = users_environment() | {"JAX_NUM_CPU_DEVICES": str(devices)}
             if hosts > 1:
                 env |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
                 env |= {"JAX_NUM_PROCESSES": str(hosts), "JAX_PROCESS_ID": str(host)}

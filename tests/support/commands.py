@@ -1,8 +1,15 @@
 """Runs the commands as a user would."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
+
+
+def users_environment():
+    """Users need no PyTorch, and the libraries that would find it spend seconds on importing it."""
+    return os.environ | {"PYTHONPATH": str(Path(__file__).with_name("without_torch"))}
 
 
 def settings(**values):
@@ -25,6 +32,7 @@ def command(name, *arguments, fails=False, cwd=None):
         capture_output=True,
         text=True,
         cwd=cwd,
+        env=users_environment(),
     )
     assert (done.returncode != 0) == fails, done.stderr[-3000:]
     assert "Traceback" not in done.stderr, done.stderr[-3000:]
