@@ -102,6 +102,7 @@ def test_pitfall_22_two_hosts_on_a_bucket_survive_a_preemption_and_a_kill_in_a_s
         assert_same_episodes(gcs.objects["scores/episodes.jsonl"].data, alone / "eval/grpo/episodes.jsonl")
 
 
+@pytest.mark.slow
 def test_four_hosts_with_tensor_peers_apart_match_one(recipe, alone, short_run, tmp_path):
     """Two of the hosts own no episodes. The run resumes from one process's checkpoint."""
     run = tmp_path / "run"
