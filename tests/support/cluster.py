@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from tempfile import TemporaryFile
 
 from tests.support.commands import users_environment
@@ -56,8 +56,10 @@ def cluster(hosts, devices, module, *arguments, folders=None):
             if hosts > 1:
                 env |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
                 env |= {"JAX_NUM_PROCESSES": str(hosts), "JAX_PROCESS_ID": str(host)}
-            # Without wake-up preemption, hosts that share two cores take a quarter less time.
-            line = ["chrt", "--batch", "0", sys.executable, "-m", module, *map(str, arguments)]
+            line = [sys.executable, "-m", module, *map(str, arguments)]
             folder = folders[host] if folders else None
             running.processes.append(subprocess.Popen(line, stdout=log, stderr=log, env=env, cwd=folder))
+            # Without wake-up preemption, hosts that share two cores take a quarter less time.
+            with suppress(OSError):  # Some sandboxes allow one policy only.
+                os.sched_setscheduler(running.processes[-1].pid, os.SCHED_BATCH, os.sched_param(0))
         yield running
